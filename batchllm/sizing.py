@@ -9,6 +9,7 @@ from batchllm.records import Request
 MIB = 1 << 20
 GIB = 1 << 30
 MAX_SLOTS = 256  # llama_max_parallel_sequences()
+SCAN_THREADS = 4  # that pick a worker's tokens; more would wait for the interpreter's lock
 MASK_BYTES = 2  # one attention mask in F16
 BLAS_PANEL = 4 * MIB  # a CPU thread's buffer for weights on their way to BLAS
 

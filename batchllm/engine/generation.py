@@ -42,6 +42,7 @@ class Generation(Work):
         self._stops = [stop.encode() for stop in settings.stop]
         self._text = bytearray()
         self._confidence = 1.0
+        self._scanned: int | None = None
         self._sampler = None
         if settings.is_random or settings.sampling.penalized:
             self._sampler = Sampler(settings.sampling, seed_for(request.key), vocabulary.size, room)
@@ -54,6 +55,16 @@ class Generation(Work):
         self._take_forced()
         if self.done:
             self.unsubmitted.clear()
+
+    def scan(self, run: Run, outputs: Floats) -> None:
+        # Choices need no scan, and all rows share their states.
+        constraint, phase = self._settings.constraint, self._phase
+        if (
+            not constraint
+            or phase is Phase.THINKING
+            or (phase is Phase.ANSWERING and not constraint.choices)
+        ):
+            self._scanned = self._next_token(outputs[0])
 
     def read(self, run: Run, outputs: Floats) -> bool:
         logits = outputs[0]
@@ -68,14 +79,13 @@ class Generation(Work):
             self._begin_answer()
             if self.done or self.unsubmitted or len(self._sequence.tokens) > run.end:
                 return self.done
-        token = self._pick(logits)
+        token = self._next_token(logits) if self._scanned is None else self._scanned
+        self._scanned = None
         if token in self._vocabulary.end_tokens:
             self.answer.output_tokens += 1
             self._finish("stop")
             return True
         thinking = self._phase is Phase.THINKING
-        if self.answer.logprobs is not None:
-            self.answer.logprobs.append(self._logprobs(logits, token))
         if self._guide and not thinking:
             self._guide.take(token)
         self._append(token)
@@ -92,6 +102,12 @@ class Generation(Work):
     def _begin_answer(self) -> None:
         """Called where a constraint starts to apply, after any thoughts."""
         self._take_forced()
+
+    def _next_token(self, logits: Floats) -> int:
+        token = self._pick(logits)
+        if self.answer.logprobs is not None and token not in self._vocabulary.end_tokens:
+            self.answer.logprobs.append(self._logprobs(logits, token))
+        return token
 
     def _pick(self, logits: Floats) -> int:
         guide = self._guide if self._phase is Phase.ANSWERING else None
@@ -189,10 +205,11 @@ class Generation(Work):
     def _logprobs(self, logits: Floats, token: int) -> dict[str, Any]:
         logprobs = log_softmax(logits)
         count = self._settings.logprobs or 0
-        top = sorted(np.argpartition(-logprobs, count)[:count], key=lambda t: -logprobs[t])
+        likeliest = np.argpartition(-logprobs, count)[:count].tolist() if count else []
+        top = sorted(likeliest, key=lambda other: -logprobs[other])
 
         def entry(token: int) -> dict[str, Any]:
-            text = self._vocabulary.piece(int(token)).decode(errors="backslashreplace")
+            text = self._vocabulary.piece(token).decode(errors="backslashreplace")
             return {"token": text, "logprob": float(logprobs[token])}
 
         return {**entry(token), "top": [entry(other) for other in top]}

@@ -55,10 +55,11 @@ class Scoring(Generation):
             previous = packed(list(path))
         self._unfinished = len(self._tree.leaves)
 
-    def read(self, run: Run, outputs: Floats) -> bool:
+    def scan(self, run: Run, outputs: Floats) -> None:
         sequence = run.sequence
         if sequence is self._sequence:
-            return super().read(run, outputs) or self._unfinished > 0
+            super().scan(run, outputs)
+            return
         ends = sorted(self._vocabulary.end_tokens)
         for after, logits in enumerate(outputs, run.end - len(outputs) + 1):
             node = tuple(sequence.tokens[self._offset : after])
@@ -66,7 +67,11 @@ class Scoring(Generation):
             for token in self._tree.branches[node]:
                 chosen = logprobs[ends] if token == _END else logprobs[[token]]
                 self._logprobs_of[node, token] = float(np.logaddexp.reduce(chosen))
-        if run.end < len(sequence.tokens):
+
+    def read(self, run: Run, outputs: Floats) -> bool:
+        if run.sequence is self._sequence:
+            return super().read(run, outputs) or self._unfinished > 0
+        if run.end < len(run.sequence.tokens):
             return False
         self._unfinished -= 1
         if not self._unfinished:

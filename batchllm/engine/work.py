@@ -16,6 +16,9 @@ class Work(ABC):
         self.done = self.reported = False
         self.unsubmitted: list[Sequence] = []
 
+    def scan(self, run: Run, outputs: Floats) -> None:  # noqa: B027
+        """Do ahead of `read` what goes through the whole vocabulary, beside other runs' scans."""
+
     @abstractmethod
     def read(self, run: Run, outputs: Floats) -> bool:
         """Take a run's outputs, and say whether its sequence has ended."""
@@ -25,6 +28,10 @@ class Work(ABC):
         sequence = Sequence(tokens, max_length, first_output % len(tokens), prompt.blocks, self)
         self.unsubmitted.append(sequence)
         return sequence
+
+    def fail(self, cause: str, message: str) -> None:
+        self.answer.fail(cause, message)
+        self.done = True
 
     def note_sharing(self, sequence: Sequence) -> None:
         self.answer.cached_tokens = min(self.answer.cached_tokens, sequence.shared)

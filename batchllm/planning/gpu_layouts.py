@@ -8,7 +8,7 @@ from batchllm.planning.fitting import sized
 from batchllm.planning.footprint import GPU_CONTEXT
 from batchllm.planning.layouts import GPU_BATCH, SMALL_GPU_BATCH, Layout, base_worker
 from batchllm.planning.plan import Problem
-from batchllm.sizing import GIB, MAX_SLOTS, Gpu, WorkerPlan
+from batchllm.sizing import GIB, MAX_SLOTS, SCAN_THREADS, Gpu, WorkerPlan
 
 _FIXED_VRAM = GPU_CONTEXT + GIB // 4  # about what a card needs before its first layer
 _USEFUL_SLOTS = 4  # a split over one more card beats a replica with fewer
@@ -95,9 +95,9 @@ def gpu_worker(
     ends = [round(layers * upto / sum(room)) for upto in accumulate(room)]
     counts = [end - start for start, end in zip([0, *ends], ends, strict=False)]
     used = [(card, count) for card, count in zip(cards, counts, strict=True) if count]
-    # With every layer on a GPU, more threads would only spin.
-    whole = layers == len(problem.needs.layers)
-    threads = 1 if whole else max(1, problem.machine.cpu.threads // workers)
+    threads = max(1, problem.machine.cpu.threads // workers)
+    if layers == len(problem.needs.layers):
+        threads = min(threads, SCAN_THREADS)
     return replace(
         base_worker(problem, workers, MAX_SLOTS, batch, threads),
         gpus=tuple(card for card, _ in used),

@@ -8,7 +8,7 @@ from batchllm.planning import footprint
 from batchllm.planning.fitting import usable
 from batchllm.planning.layouts import CPU_BATCH, GPU_BATCH, Layout
 from batchllm.planning.plan import Problem
-from batchllm.sizing import GIB, Gpu, WorkerPlan, size_text
+from batchllm.sizing import GIB, SCAN_THREADS, Gpu, WorkerPlan, size_text
 
 
 def reasons_for(problem: Problem, layout: Layout, workers: list[WorkerPlan]) -> Iterator[str]:
@@ -23,7 +23,7 @@ def reasons_for(problem: Problem, layout: Layout, workers: list[WorkerPlan]) -> 
     yield f"{counted([len(workers)], 'worker')}: {asked if wishes.workers else layout.reason}"
     why = asked if wishes.threads else problem.machine.cpu.reason
     if on_gpu and not wishes.threads and not layout.warning:
-        why = "one drives each GPU worker"
+        why = f"up to {SCAN_THREADS} pick each GPU worker's tokens ({why})"
     yield f"{counted([sum(worker.threads for worker in workers)], 'thread')}: {why}"
 
     slots = [worker.slots for worker in workers]

@@ -123,7 +123,7 @@ def _scaled(progress: Progress, whole: Plan | None, factor: float) -> float:
         tokens = shape.fresh * shape.requests + forced * factor
         feeding = counters.feeding_seconds / counters.fed_tokens * tokens
     threads = [
-        sum(w.threads for w in p.workers) / len(p.workers)
+        sum(1 if w.gpus else w.threads for w in p.workers) / len(p.workers)
         for p in (progress.plan, whole or progress.plan)
     ]
     rest = (counters.seconds - counters.feeding_seconds) * factor

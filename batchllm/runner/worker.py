@@ -34,7 +34,7 @@ def serve(link: Link, assignment: Assignment, plan: WorkerPlan) -> NoReturn:
     answers: list[tuple[int, Answer]] = []
     reported = 0.0
     while True:
-        running_low = answers and len(engine.requests) < plan.slots
+        running_low = answers and engine.queued < plan.slots
         if running_low or not engine.busy or time.monotonic() - reported > _REPORT_SECONDS:
             link.send(Report(answers, engine.counters, len(engine.scheduler.running)))
             answers, engine.counters, reported = [], Counters(), time.monotonic()
@@ -71,7 +71,7 @@ def load_engine(
     context.warm_up()
     limits = Limits(plan.slots, plan.kv_tokens, plan.batch_tokens, model.window)
     intake = Intake(model, assignment.steps, assignment.today, limits, projector or None)
-    return Engine(context, intake, limits)
+    return Engine(context, intake, limits, plan.threads)
 
 
 def check_placement(layer_devices: list[str], planned: dict[str, int]) -> None:

@@ -1,4 +1,4 @@
-"""A model's KV cache, and the call that computes a batch."""
+"""A model's KV cache, and the calls that compute a batch."""
 
 import ctypes
 import os
@@ -46,7 +46,9 @@ class Context:
         )
         params.n_seq_max = plan.slots
         params.n_outputs_max = 0 if embed else plan.slots
-        params.n_threads = params.n_threads_batch = plan.threads
+        # With every layer on a GPU, more of llama.cpp's threads would only spin.
+        threads = plan.threads if "CPU" in model.layer_devices() else 1
+        params.n_threads = params.n_threads_batch = threads
         params.type_k = params.type_v = getattr(llama_cpp, f"GGML_TYPE_{plan.kv_type.upper()}")
         params.embeddings = embed
         params.kv_unified = True  # sequences can share cells only in a unified cache
@@ -119,16 +121,16 @@ class Context:
         if not llama_cpp.llama_memory_seq_rm(self._memory, sequence.slot, start, -1):
             raise RuntimeError("llama.cpp cannot rewind this model's cache")
 
-    def compute(self, batch: list[Run]) -> list[Floats]:
-        """Each run's outputs, one row per position. They are valid until the next call."""
+    def compute(self, batch: list[Run]) -> None:
+        """On a GPU, this returns while the card is still at work."""
         tokens: list[int] = []
         positions: list[int] = []
         slots: list[int] = []
         wanted: list[int] = []
-        counts = [run.outputs for run in batch]
         if self._blas:
             self._blas.worth_a_look = sum(run.end - run.start for run in batch) >= MIN_INPUTS
-        for (sequence, start, end), outputs in zip(batch, counts, strict=True):
+        for run in batch:
+            sequence, start, end = run
             first = _position(sequence, start) if sequence.blocks else start
             if sequence.tokens[start] < 0:
                 assert self._projector
@@ -138,7 +140,7 @@ class Context:
             tokens += sequence.tokens[start:end]
             positions += range(first, first + end - start)
             slots += [sequence.slot] * (end - start)
-            wanted += range(len(tokens) - outputs, len(tokens))
+            wanted += range(len(tokens) - run.outputs, len(tokens))
         if count := len(tokens):
             self._batch.n_tokens = count
             self._tokens[:count], self._positions[:count] = tokens, positions
@@ -146,9 +148,13 @@ class Context:
             self._wanted[:count] = self._embed
             self._wanted[wanted] = True
             _check(llama_cpp.llama_decode(self.handle, self._batch))
+
+    def outputs(self, batch: list[Run]) -> list[Floats]:
+        """Wait for each run's outputs, a row per position. They are valid until the next batch."""
         if self._embed:
             return [self._embedding(run.sequence.slot) for run in batch]
-        logits = self._logits(len(wanted))
+        counts = [run.outputs for run in batch]
+        logits = self._logits(sum(counts))
         ends = np.cumsum(counts).tolist()
         return [logits[end - count : end] for count, end in zip(counts, ends, strict=True)]
 

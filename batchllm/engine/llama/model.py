@@ -56,7 +56,6 @@ class Model:
             raise load_failure(path, self.log)
         self.path = path
         self.context_tokens: int = llama_cpp.llama_model_n_ctx_train(self.handle)
-        self.layers: int = llama_cpp.llama_model_n_layer(self.handle)
         self.embedding_width: int = llama_cpp.llama_model_n_embd_out(self.handle)
 
     @cached_property

@@ -43,19 +43,32 @@ class Sampler:
         weakref.finalize(self, llama_cpp.llama_sampler_free, self._chain)
         for step in steps:
             llama_cpp.llama_sampler_chain_add(self._chain, step)
-        self._margin = np.inf if sampling.penalized else _NEGLIGIBLE * sampling.temperature
+        self._margin = _NEGLIGIBLE * sampling.temperature
+        self._penalized: set[int] | None = set() if sampling.penalized else None
 
     def sample(self, logits: NDArray[np.float32], allowed: NDArray[np.intp] | None) -> int:
-        if allowed is not None:
-            logits = logits[allowed]
-        kept = np.flatnonzero(logits >= logits.max() - self._margin)
+        kept = self._contenders(logits, allowed)
         candidates = np.zeros(len(kept), _CANDIDATE)
-        candidates["id"] = kept if allowed is None else allowed[kept]
-        candidates["logit"] = logits[kept]
+        candidates["id"], candidates["logit"] = kept, logits[kept]
         data = candidates.ctypes.data_as(llama_cpp.llama_token_data_p)
         array: Any = llama_cpp.llama_token_data_array(data, len(kept), -1, False)
         llama_cpp.llama_sampler_apply(self._chain, ctypes.pointer(array))
         return int(array.data[array.selected].id)
 
+    def _contenders(
+        self, logits: NDArray[np.float32], allowed: NDArray[np.intp] | None
+    ) -> NDArray[np.intp]:
+        """A penalty can move a token either way, so only the others set the bar or fall to it."""
+        if self._penalized:
+            logits = logits.copy()
+            penalized = np.fromiter(self._penalized, np.intp)
+            logits[penalized] = np.nan  # which `fmax` skips, and which is never below the bar
+        if allowed is not None:
+            logits = logits[allowed]
+        kept = np.flatnonzero(~(logits < np.fmax.reduce(logits) - self._margin))
+        return kept if allowed is None else allowed[kept]
+
     def accept(self, token: int) -> None:
+        if self._penalized is not None:
+            self._penalized.add(token)
         llama_cpp.llama_sampler_accept(self._chain, token)
