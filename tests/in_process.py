@@ -15,9 +15,9 @@ from batchllm.sizing import WorkerPlan
 TODAY = datetime(2020, 2, 3)
 
 
-def engine_for(path, settings=None, slots=8, cells=2048, batch=32, kv_type="f32"):
+def engine_for(path, settings=None, slots=8, cells=2048, batch=32, kv_type="f32", threads=1):
     assignment = Assignment(ModelFiles(str(path)), [settings or Settings(max_tokens=8)], TODAY)
-    return load_engine(assignment, WorkerPlan(1, slots, cells, batch, kv_type))
+    return load_engine(assignment, WorkerPlan(threads, slots, cells, batch, kv_type))
 
 
 def request(prompt, ticket=0, sample=0, spans=()):

@@ -20,6 +20,9 @@ Indices = NDArray[np.intp]
 class Guide(Protocol):
     """One answer's way through a constraint."""
 
+    def prepare(self) -> None:
+        """Do the costly part of `allowed` now."""
+
     def allowed(self) -> Indices: ...
     def allows(self, token: int) -> bool: ...
     def take(self, token: int) -> None: ...
@@ -57,9 +60,14 @@ def _checked(matcher: LLMatcher) -> LLMatcher:
 class _GrammarGuide:
     def __init__(self, compiled: CompiledConstraint, matcher: LLMatcher) -> None:
         self._compiled, self._matcher = compiled, matcher
+        self._mask = b""
+
+    def prepare(self) -> None:
+        self._mask = self._mask or self._matcher.compute_bitmask()
 
     def allowed(self) -> Indices:
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self.prepare()
+        mask = np.frombuffer(self._mask, np.uint8)
         _checked(self._matcher)
         return np.flatnonzero(np.unpackbits(mask, bitorder="little").view(bool))
 
@@ -67,10 +75,12 @@ class _GrammarGuide:
         return self._matcher.validate_tokens([token]) == 1
 
     def take(self, token: int) -> None:
+        self._mask = b""
         if not self._matcher.consume_token(token):
             _checked(self._matcher)
 
     def take_forced(self) -> list[int]:
+        self._mask = b""
         forced = self._matcher.compute_ff_tokens()
         if forced and not self._matcher.consume_tokens(forced):
             _checked(self._matcher)
@@ -143,6 +153,9 @@ class _ChoiceState:
 class _ChoiceGuide:
     def __init__(self, state: _ChoiceState) -> None:
         self._state = state
+
+    def prepare(self) -> None:
+        pass
 
     def allowed(self) -> Indices:
         return self._state.options[0]

@@ -1,6 +1,6 @@
 """Spreads a batch's scans of the vocabulary over a worker's threads.
 
-NumPy, llguidance and llama.cpp's samplers let go of the interpreter's lock while they scan.
+NumPy and llama.cpp's samplers let go of the interpreter's lock while they scan.
 """
 
 from collections.abc import Callable, Sequence

@@ -10,10 +10,11 @@ from batchllm.engine.constraints import CompiledConstraint, Indices
 from batchllm.engine.llama.context import Floats
 from batchllm.engine.llama.sampler import Sampler
 from batchllm.engine.llama.vocabulary import Vocabulary
+from batchllm.engine.logits import likeliest, log_softmax
 from batchllm.engine.prompts import Prompt
 from batchllm.engine.sequence import Run
 from batchllm.engine.thinking import Markers, Phase, first_phase
-from batchllm.engine.work import Work, log_softmax
+from batchllm.engine.work import Work
 from batchllm.records import Answer, Key, Request, Settings
 
 
@@ -55,6 +56,11 @@ class Generation(Work):
         self._take_forced()
         if self.done:
             self.unsubmitted.clear()
+
+    def prepare(self) -> None:
+        # A greedy row mostly needs no mask.
+        if self._guide and self._sampler and self._phase is Phase.ANSWERING:
+            self._guide.prepare()
 
     def scan(self, run: Run, outputs: Floats) -> None:
         # Choices need no scan, and all rows share their states.
@@ -204,14 +210,12 @@ class Generation(Work):
 
     def _logprobs(self, logits: Floats, token: int) -> dict[str, Any]:
         logprobs = log_softmax(logits)
-        count = self._settings.logprobs or 0
-        likeliest = np.argpartition(-logprobs, count)[:count].tolist() if count else []
-        top = sorted(likeliest, key=lambda other: -logprobs[other])
 
         def entry(token: int) -> dict[str, Any]:
             text = self._vocabulary.piece(token).decode(errors="backslashreplace")
             return {"token": text, "logprob": float(logprobs[token])}
 
+        top = likeliest(logits, self._settings.logprobs or 0)
         return {**entry(token), "top": [entry(other) for other in top]}
 
     def _finish(self, reason: Any, whole: bool = True) -> None:

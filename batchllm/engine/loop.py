@@ -57,6 +57,9 @@ class Engine:
             batch = []
         # A GPU is still computing, so this is the time for whatever needs no outputs.
         scheduler.advance(batch)
+        for run in batch:
+            if run.outputs:
+                run.sequence.reader.prepare()
         # Replace the rows just taken and add a few: about what this batch's time can hide.
         slots = scheduler.limits.slots
         self._tokenize_up_to(min(slots, max(tokenized, taken) + slots // REFILL_SHARE + 1))

@@ -7,11 +7,11 @@ import numpy as np
 from batchllm.engine.generation import Generation
 from batchllm.engine.llama.context import Floats
 from batchllm.engine.llama.vocabulary import Vocabulary
+from batchllm.engine.logits import log_softmax
 from batchllm.engine.prefix_cache import common_length, packed
 from batchllm.engine.prompts import Prompt
 from batchllm.engine.sequence import Run
 from batchllm.engine.thinking import Phase
-from batchllm.engine.work import log_softmax
 from batchllm.records import Constraint
 
 Path = tuple[int, ...]

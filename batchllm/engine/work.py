@@ -16,6 +16,9 @@ class Work(ABC):
         self.done = self.reported = False
         self.unsubmitted: list[Sequence] = []
 
+    def prepare(self) -> None:  # noqa: B027
+        """Called while a batch with outputs for this work is being computed."""
+
     def scan(self, run: Run, outputs: Floats) -> None:  # noqa: B027
         """Do ahead of `read` what goes through the whole vocabulary, beside other runs' scans."""
 
@@ -47,9 +50,3 @@ class Embedding(Work):
         self.answer.embedding = vector / (np.sqrt(vector @ vector) or np.float32(1))
         self.done = True
         return True
-
-
-def log_softmax(logits: Floats) -> Floats:
-    shifted = logits - logits.max()
-    result: Floats = shifted - np.log(np.exp(shifted).sum())
-    return result

@@ -6,6 +6,7 @@ from in_process import answer_all, engine_for, request
 from tiny_models import scripted_model
 
 from batchllm.engine.llama.sampler import Sampler
+from batchllm.engine.logits import likeliest
 from batchllm.records import Sampling, Settings
 
 
@@ -72,3 +73,26 @@ def test_sampling_follows_the_distribution(keys, expected):
     shares = [counts[token] / 4000 for token in (2, 4, 3, 1)]
     assert shares == pytest.approx(expected, abs=0.025)
     assert [share == 0 for share in shares] == [share == 0 for share in expected]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_dropping_unlikely_tokens_changes_no_penalized_pick(seed):
+    chance = np.random.default_rng(seed)
+    repeat, presence = chance.choice([0.3, 1, 3]), chance.choice([-40, 1, 40])
+    sampling = Sampling(seed % 2, repeat_penalty=repeat, presence_penalty=presence)
+    quick, whole = (Sampler(sampling, seed, 60, 40) for _ in range(2))
+    whole._margin = np.inf
+    for _ in range(40):
+        logits = 15 * chance.standard_normal(60, np.float32)
+        allowed = np.unique(chance.integers(60, size=4)) if chance.random() < 0.5 else None
+        token = whole.sample(logits, allowed)
+        assert quick.sample(logits, allowed) == token
+        quick.accept(token)
+        whole.accept(token)
+
+
+@pytest.mark.parametrize("count", [0, 1, 7, 100])
+def test_the_likeliest_tokens_are_those_of_a_full_sort(count):
+    scattered = np.random.default_rng(count).standard_normal(1003, np.float32)
+    for logits in (scattered, np.sort(scattered)):
+        assert likeliest(logits, count) == np.argsort(-logits)[:count].tolist()

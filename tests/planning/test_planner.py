@@ -103,6 +103,12 @@ def test_a_card_gets_a_second_worker_if_rows_and_cores_allow():
     assert len(starved.workers) == 1 and "1 of the GPUs stay idle" in starved.warnings[0]
 
 
+@pytest.mark.parametrize(("cores", "threads"), [(2, [1, 1]), (6, [3, 3]), (32, [4, 4])])
+def test_gpu_workers_get_a_few_threads_to_pick_tokens(cores, threads):
+    made = plan(machine(79, cores=(cores,)), model(4.6, 128))
+    assert [worker.threads for worker in made.workers] == threads
+
+
 def test_device_gpu_without_one():
     with pytest.raises(ResourceError, match="no GPU is visible"):
         plan(machine(), model(1, 32), device="gpu")
