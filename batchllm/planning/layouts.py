@@ -8,7 +8,7 @@ from batchllm.planning.cpu import Cpu
 from batchllm.planning.plan import Problem
 from batchllm.sizing import GIB, MAX_SLOTS, WorkerPlan
 
-CPU_SLOTS, CPU_BATCH = 128, 128
+CPU_SLOTS, CPU_BATCH = 128, 512
 GPU_BATCH, SMALL_GPU_BATCH = 2048, 512
 _THREADS_PER_GIB = 4  # small matrices keep few threads busy
 _MAX_THREADS = 16

@@ -43,7 +43,7 @@ def reasons_for(problem: Problem, layout: Layout, workers: list[WorkerPlan]) -> 
     if shape.has_outliers:
         yield "a second pass for the longest rows: room for them would slow down all the others"
     batches = [worker.batch_tokens for worker in workers]
-    why = "large batches suit a GPU" if on_gpu else "larger ones make attention slower on a CPU"
+    why = "large batches suit a GPU" if on_gpu else "larger ones are no faster on a CPU"
     if min(batches) > (GPU_BATCH if on_gpu else CPU_BATCH):
         why = "the largest text or image must fit in one"
     yield f"{counted(batches, 'token')} a batch: {why}"

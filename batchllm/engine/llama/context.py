@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchllm.engine.llama import library
-from batchllm.engine.llama.blas import MIN_INPUTS, Blas
+from batchllm.engine.llama.blas import Blas
+from batchllm.engine.llama.custom import MIN_INPUTS
 from batchllm.engine.llama.model import Model, load_failure
 from batchllm.engine.llama.vision import Picture, Projector
 from batchllm.engine.sequence import Run, Sequence

@@ -56,8 +56,13 @@ class Tensor(ctypes.Structure):
 
     def floats(self) -> NDArray[np.float32]:
         """The values of a contiguous F32 tensor, in place."""
+        return self.array(np.float32, (self.rows, self.ne[0]))
+
+    def array(
+        self, kind: Any, shape: tuple[int, ...], strides: tuple[int, ...] | None = None
+    ) -> NDArray[Any]:
         memory: Any = _MEMORY.from_address(self.data)
-        return np.ndarray((self.rows, self.ne[0]), np.float32, memory)
+        return np.ndarray(shape, kind, memory, strides=strides)
 
 
 class _InitParams(ctypes.Structure):
