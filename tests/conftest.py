@@ -27,13 +27,22 @@ def tiny(tmp_path_factory):
     return random_model(tmp_path_factory.mktemp("models") / "tiny.gguf")
 
 
+def path_of(folder, **job):
+    (folder / "rows.txt").write_text("Hello\n")
+    job |= {"inputs": folder / "rows.txt", "output": folder / "out"}
+    return batchllm.plan(job)["models"][0]["path"]
+
+
 @pytest.fixture(scope="session")
 def smol(tmp_path_factory, isolated_environment):
     """The path of the real model, at Q8_0."""
-    folder = tmp_path_factory.mktemp("smol")
-    (folder / "rows.txt").write_text("Hello\n")
-    job = {"models": f"{SMOL}:Q8_0", "inputs": folder / "rows.txt", "output": folder / "out"}
-    return batchllm.plan(job)["models"][0]["path"]
+    return path_of(tmp_path_factory.mktemp("smol"), models=f"{SMOL}:Q8_0")
+
+
+@pytest.fixture(scope="session")
+def minilm(tmp_path_factory, isolated_environment):
+    source = "hf:sentence-transformers/all-MiniLM-L6-v2"
+    return path_of(tmp_path_factory.mktemp("minilm"), models=source, task="embed")
 
 
 @pytest.fixture

@@ -16,7 +16,8 @@ TODAY = datetime(2020, 2, 3)
 
 
 def engine_for(path, settings=None, slots=8, cells=2048, batch=32, kv_type="f32", threads=1):
-    assignment = Assignment(ModelFiles(str(path)), [settings or Settings(max_tokens=8)], TODAY)
+    files = path if isinstance(path, ModelFiles) else ModelFiles(str(path))
+    assignment = Assignment(files, [settings or Settings(max_tokens=8)], TODAY)
     return load_engine(assignment, WorkerPlan(threads, slots, cells, batch, kv_type))
 
 

@@ -1,5 +1,6 @@
 """Images, with the real SmolVLM. `make test-vision` runs these."""
 
+import hashlib
 import shutil
 import subprocess
 
@@ -8,10 +9,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from huggingface_hub import snapshot_download
+from in_process import answer_all, engine_for, request
 from llama_source import CACHE, llama_source
 from project import ROOT, Project
 
 import batchllm
+from batchllm.engine.llama import attention_race
+from batchllm.records import Extras, Image, ModelFiles, Settings
 
 pytestmark = pytest.mark.vision
 EXAMPLE = ROOT / "examples/images"
@@ -75,3 +79,21 @@ def test_the_plan_allows_for_the_projector(example, smolvlm):
     weights = batchllm.plan(example.job)["models"][0]["memory"][0]["weights"]
     tensors = (tensor for path in smolvlm.values() for tensor in gguf.GGUFReader(path).tensors)
     assert weights > sum(tensor.n_bytes for tensor in tensors)
+
+
+def test_our_attention_in_the_encoder_agrees_with_ggmls(smolvlm, monkeypatch):
+    path = EXAMPLE / "red.png"
+    image = Image(str(path), hashlib.sha256(path.read_bytes()).hexdigest())
+    asked = request("What colour is it?")._replace(extras=Extras(images=(image,)))
+    files, settings = ModelFiles(*smolvlm.values()), Settings(max_tokens=3, logprobs=0)
+    plan, shapes = attention_race.plan_attention, []
+
+    def logprobs(planner):
+        monkeypatch.setattr(attention_race, "plan_attention", planner)
+        engine = engine_for(files, settings, batch=512, kv_type="f16", threads=2)
+        return [entry["logprob"] for entry in answer_all(engine, [asked])[0].logprobs]
+
+    monkeypatch.setattr(attention_race, "WORTH_IT", float("inf"))
+    ours = logprobs(lambda *arguments: shapes.append(arguments[1]) or plan(*arguments))
+    assert ours == pytest.approx(logprobs(lambda *_: None), abs=0.1)
+    assert any(shape.tokens == shape.cells == 1024 for shape in shapes)
