@@ -2,7 +2,7 @@ import os
 
 import pytest
 from hypothesis import settings
-from project import SMOL, Project
+from project import MINILM, SMOL, Project
 from tiny_models import random_model
 
 import batchllm
@@ -41,8 +41,7 @@ def smol(tmp_path_factory, isolated_environment):
 
 @pytest.fixture(scope="session")
 def minilm(tmp_path_factory, isolated_environment):
-    source = "hf:sentence-transformers/all-MiniLM-L6-v2"
-    return path_of(tmp_path_factory.mktemp("minilm"), models=source, task="embed")
+    return path_of(tmp_path_factory.mktemp("minilm"), models=MINILM, task="embed")
 
 
 @pytest.fixture
