@@ -19,6 +19,13 @@ class Group(NamedTuple):
     def cost(self) -> int:
         return _cost(len(self.bias), len(self.cells))
 
+    def singles(self) -> Iterator["Group"]:
+        """Each token alone, with no cell that is hidden from it."""
+        common = len(self.cells) - self.bias.shape[1]
+        for token, row in enumerate(self.bias, self.tokens.start):
+            cells = np.delete(self.cells, common + np.flatnonzero(row))
+            yield Group(slice(token, token + 1), cells, np.zeros((1, 0), np.float32))
+
 
 class _Stretch(NamedTuple):
     start: int

@@ -81,8 +81,10 @@ class Engine:
     @contextmanager
     def _in_llama(self) -> Iterator[None]:
         started = time.perf_counter()
-        yield
-        self.counters.native_seconds += time.perf_counter() - started
+        try:
+            yield
+        finally:
+            self.counters.native_seconds += time.perf_counter() - started
 
     def _tokenize_up_to(self, count: int) -> None:
         while self.requests and len(self._tokenized) < count:

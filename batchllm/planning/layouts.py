@@ -8,7 +8,8 @@ from batchllm.planning.cpu import Cpu
 from batchllm.planning.plan import Problem
 from batchllm.sizing import GIB, MAX_SLOTS, WorkerPlan
 
-CPU_SLOTS, CPU_BATCH = 128, 512
+CPU_SLOTS = 128
+CPU_BATCH, SMALL_CPU_BATCH = 512, 128
 GPU_BATCH, SMALL_GPU_BATCH = 2048, 512
 _THREADS_PER_GIB = 4  # small matrices keep few threads busy
 _MAX_THREADS = 16
@@ -47,7 +48,7 @@ def cpu_layouts(problem: Problem) -> Iterator[Layout]:
     for count in [fixed] if fixed else range(most, 0, -1):
         workers = [
             replace(
-                base_worker(problem, count, CPU_SLOTS, CPU_BATCH, threads),
+                base_worker(problem, count, CPU_SLOTS, SMALL_CPU_BATCH, threads),
                 cpus=cpus,
                 numa_node=None if fixed else node,
             )
@@ -66,6 +67,9 @@ def cpu_layouts(problem: Problem) -> Iterator[Layout]:
         else:
             reason = f"a model of this size keeps about {each} busy; none spans NUMA nodes"
             reason = reason.replace(" busy", " thread busy" if each == 1 else " threads busy")
+        # The large batch is worth less than any of the slots that its memory may cost.
+        large = [replace(w, batch_tokens=max(w.batch_tokens, CPU_BATCH)) for w in workers]
+        yield Layout(large, reason, min_slots=MAX_SLOTS)
         yield Layout(workers, reason, min_slots=1 if fixed or count == 1 else _USEFUL_SLOTS)
 
 

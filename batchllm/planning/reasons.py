@@ -46,6 +46,8 @@ def reasons_for(problem: Problem, layout: Layout, workers: list[WorkerPlan]) -> 
     why = "large batches suit a GPU" if on_gpu else "larger ones are no faster on a CPU"
     if min(batches) > (GPU_BATCH if on_gpu else CPU_BATCH):
         why = "the largest text or image must fit in one"
+    elif not on_gpu and max(batches) < CPU_BATCH:
+        why = "larger ones would cost slots"
     yield f"{counted(batches, 'token')} a batch: {why}"
 
 

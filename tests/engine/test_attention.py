@@ -2,6 +2,7 @@
 
 import time
 
+import gguf
 import numpy as np
 import pytest
 from in_process import answer_all, engine_for
@@ -74,6 +75,17 @@ def test_embeddings_agree_with_ggml(minilm, monkeypatch, shares):
     ours, theirs = both_ways(monkeypatch, minilm, Settings(task="embed"), batch=256)
     cosines = [our.embedding @ their.embedding for our, their in zip(ours, theirs, strict=True)]
     assert min(cosines) > 0.9999 and shares
+
+
+def test_a_row_that_computes_nan_takes_no_neighbour_with_it(tmp_path, monkeypatch, shares):
+    path = random_model(tmp_path / "model.gguf")
+    tensors = {tensor.name: tensor.data for tensor in gguf.GGUFReader(path, "r+").tensors}
+    tensors["token_embd.weight"][ord("~")] = np.nan
+    won = attention_race._Standing(ours_won=True, batches_left=1000)
+    monkeypatch.setattr(attention_race, "_Standing", lambda: won)
+    engine = engine_for(path, SETTINGS, slots=33, cells=4096, batch=512, kv_type="f16")
+    answers = answer_all(engine, [p + "~" * (n == 7) for n, p in enumerate(PROMPTS)])
+    assert [(n, a.cause) for n, a in enumerate(answers) if a.error] == [(7, "not a number")]
 
 
 def test_a_quantized_cache_is_left_to_ggml(tiny, monkeypatch, shares):

@@ -109,6 +109,12 @@ def test_gpu_workers_get_a_few_threads_to_pick_tokens(cores, threads):
     assert [worker.threads for worker in made.workers] == threads
 
 
+def test_on_a_cpu_the_large_batch_gives_way_before_any_slot():
+    needs = model(1, 128)
+    workers = [plan(machine(ram=ram, cores=(2,)), needs).workers[0] for ram in (64, 3)]
+    assert [(w.slots == 128, w.batch_tokens) for w in workers] == [(True, 512), (False, 128)]
+
+
 def test_device_gpu_without_one():
     with pytest.raises(ResourceError, match="no GPU is visible"):
         plan(machine(), model(1, 32), device="gpu")

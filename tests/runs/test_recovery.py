@@ -171,12 +171,12 @@ def test_random_kills_lose_and_double_nothing(tmp_path, tiny):
     assert sum(chaos.run(tmp_path, tiny, kills=8, seed=1).values()) == 8
 
 
-@pytest.mark.parametrize("function", ["_race", "_multiply_share"])
+@pytest.mark.parametrize("function", ["_race", "Tensor.floats"])
 def test_an_error_inside_a_matrix_product_gives_no_answer(project, function):
     project.write(prompts(1)).inject(
         "import sys\nif 'child_main' in sys.orig_argv[-1]:\n"
-        "    from batchllm.engine.llama import blas\n"
-        f"    blas._race = lambda *_: True\n    blas.{function} = lambda *_: 1 / 0\n"
+        "    from batchllm.engine.llama import products\n"
+        f"    products._race = lambda *_: True\n    products.{function} = lambda *_: 1 / 0\n"
     )
     project.cli(code=3)
     assert project.column("finish_reason") == ["error"]

@@ -4,6 +4,7 @@ ggml's kernel goes cell by cell when sequences have few tokens in the batch, and
 the cells of all of them. A group reads a shared prefix once, and few cells that are not its own.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -86,7 +87,9 @@ class Attention:
         queries = source.array(np.float32, (kv_heads, per_head, tokens, width), strides)
         outputs = node.array(np.float32, (tokens, kv_heads, per_head, width)).transpose(1, 2, 0, 3)
         keys, values = (_Cells(node.source(n), space) for n in (KEYS, VALUES))
-        for group, heads in self._tasks[thread::threads]:
+
+        def attend(group: Group, heads: slice) -> bool:
+            """Says whether all results are numbers."""
             asked = np.multiply(queries[heads, :, group.tokens], scale, order="C")
             fetched = keys.fetch(group.cells, heads)
             count, cells = fetched.shape[:2]
@@ -99,6 +102,14 @@ class Attention:
             mixed = (scores @ values.fetch(group.cells, heads)).reshape(asked.shape)
             totals = np.add.reduce(by_token, axis=3, keepdims=True)
             np.divide(mixed, totals, out=outputs[heads, :, group.tokens])
+            return math.isfinite(np.vdot(mixed, mixed))
+
+        with np.errstate(all="ignore"):
+            for group, heads in self._tasks[thread::threads]:
+                # A hidden cell's NaN gets through a weight of 0, and would fail other rows.
+                if not attend(group, heads):
+                    for single in group.singles():
+                        attend(single, heads)
 
 
 class _Cells:
@@ -129,32 +140,49 @@ def plan_attention(node: Tensor, shape: Shape, threads: int) -> Attention | None
     def fits(tokens: int, cells: int) -> bool:
         return tokens <= _MAX_GROUP_TOKENS and 4 * shape.floats(tokens, cells) <= BLAS_PANEL
 
-    if not (view := _view(node, shape)):
+    if (visible := _visible(node, shape)) is None:
         return None
-    visible, cells = view
     seen = visible.sum(axis=1, dtype=np.int32)
     if not seen.all() or not fits(MIN_INPUTS, int(seen.max())):
         return None
+    visible, cells = _by_cell(node, visible)
     groups = [group._replace(cells=cells[group.cells]) for group in group_tokens(visible, fits)]
     return Attention(shape, groups, threads)
 
 
-def _view(node: Tensor, shape: Shape) -> tuple[NDArray[np.bool_], NDArray[np.intp]] | None:
-    """Whether each token sees each of some cells, and those cells' places in the cache."""
+def _visible(node: Tensor, shape: Shape) -> NDArray[np.bool_] | None:
+    """By token and the mask's column."""
     if not node.src[MASK]:
-        return np.broadcast_to(True, (shape.tokens, shape.cells)), np.arange(shape.cells)
-    columns, slice_tokens, _, slices = node.source(MASK).ne
-    entries = node.source(MASK).array(np.uint16, (shape.tokens, columns))
-    visible = entries == 0
-    if np.count_nonzero(visible) + np.count_nonzero(entries == _HIDDEN) < entries.size:
+        return np.broadcast_to(True, (shape.tokens, shape.cells))
+    entries = node.source(MASK).array(np.uint16, (shape.tokens, node.source(MASK).ne[0]))
+    hidden = np.count_nonzero(entries == _HIDDEN)
+    visible: NDArray[np.bool_] = entries == 0
+    if np.count_nonzero(visible) + hidden < entries.size:
         return None
+    if node.src[_CELL_LISTS]:
+        lists = _cell_lists(node)
+        visible.reshape(len(lists), -1, visible.shape[1])[:] &= lists[:, None] >= 0
+    return visible
+
+
+def _by_cell(
+    node: Tensor, visible: NDArray[np.bool_]
+) -> tuple[NDArray[np.bool_], NDArray[np.intp]]:
+    """The same with columns that mean one cell for all tokens, and those cells."""
     if not node.src[_CELL_LISTS]:
-        return visible, np.arange(columns)
-    lists = node.source(_CELL_LISTS).array(np.int32, (slices, columns))
-    visible.reshape(slices, slice_tokens, columns)[:] &= lists[:, None] >= 0
-    if slices == 1:
+        return visible, np.arange(visible.shape[1])
+    lists = _cell_lists(node)
+    if len(lists) == 1:
         return visible, lists[0].astype(np.intp)
-    tokens, at = np.nonzero(visible)
-    by_cell = np.zeros((shape.tokens, lists.max() + 1), bool)
-    by_cell[tokens, lists[tokens // slice_tokens, at]] = True
+    # The padding of a list is -1, which lands in one spare column.
+    by_cell = np.zeros((len(visible), lists.max() + 2), bool)
+    slices = zip(np.split(by_cell, len(lists)), np.split(visible, len(lists)), lists, strict=True)
+    for target, source, cells in slices:
+        target[:, cells] = source
     return by_cell, np.arange(by_cell.shape[1])
+
+
+def _cell_lists(node: Tensor) -> NDArray[np.int32]:
+    """For each slice of the batch, the cell behind each column of the mask."""
+    lists = node.source(_CELL_LISTS)
+    return lists.array(np.int32, (lists.ne[1], lists.ne[0]))

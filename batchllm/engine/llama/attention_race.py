@@ -12,7 +12,7 @@ from batchllm.engine.llama.attention import MASK, Attention, Shape, plan_attenti
 from batchllm.engine.llama.custom import WORTH_IT, CustomOperation
 from batchllm.engine.llama.graph import Tensor, operation
 
-_BATCHES_BETWEEN_RACES = 7
+_BATCHES_BETWEEN_RACES = 8  # so the turn goes round among a model's two masks
 
 
 @dataclass
@@ -72,6 +72,7 @@ class AttentionRace:
         standing = self._standings[not mask, node.ne[3] > 1, shape.tokens.bit_length(), threads]
         racing = not standing.batches_left
         standing.batches_left = _BATCHES_BETWEEN_RACES if racing else standing.batches_left - 1
+        self.needs_single_steps &= racing  # a model with few layers may not finish its race
         attention = plan_attention(node, shape, threads) if racing or standing.ours_won else None
         batch = self._batches[mask] = _Batch(attention, standing, racing)
         return batch

@@ -111,7 +111,8 @@ class Context:
     def warm_up(self) -> None:
         """Page the weights in and start the back end, lest a row be blamed for a fault there."""
         sequence = Sequence([0, 0], 2, first_output=1, slot=0)
-        self.compute([Run(sequence, 0, 2)])
+        self.compute(batch := [Run(sequence, 0, 2)])
+        self.outputs(batch)
         self.keep(sequence, 0)
 
     def copy(self, donor: Sequence, slot: int, length: int) -> None:
