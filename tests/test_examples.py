@@ -70,4 +70,5 @@ def test_openai(example):
 def test_lora(example, tmp_path):
     runpy.run_path(str(tmp_path / "all/lora/make_adapter.py"))
     outputs = example("lora").column("output")
-    assert outputs[0::2] != outputs[1::2]
+    changed = [plain != adapted for plain, adapted in zip(outputs[::2], outputs[1::2], strict=True)]
+    assert sum(changed) > len(changed) / 2  # rounding alone changes a few

@@ -11,7 +11,7 @@ writer.add_string("adapter.type", "lora")
 writer.add_float32("adapter.lora.alpha", 4)
 chance = np.random.default_rng(0)
 for name, shape in {"a": (4, 1536), "b": (576, 4)}.items():
-    weights = chance.standard_normal(shape, np.float32) / 10
+    weights = chance.standard_normal(shape, np.float32) / 2
     writer.add_tensor(f"blk.15.ffn_down.weight.lora_{name}", weights)
 writer.write_header_to_file()
 writer.write_kv_data_to_file()
