@@ -19,7 +19,7 @@ _BATCHES_BETWEEN_RACES = 8  # so the turn goes round among a model's two masks
 class _Standing:
     """For batches of one kind and about one size."""
 
-    ours_won: bool = False
+    ours_won: bool | None = None
     batches_left: int = 0
 
 
@@ -48,7 +48,7 @@ class AttentionRace:
         batch = self._batch_of(node, shape, threads)
         if not batch.attention or batch.attention.shape != shape:
             return
-        ours = batch.standing.ours_won
+        ours = bool(batch.standing.ours_won)
         if batch.racing:
             ours = True not in batch.seconds
             if self.needs_single_steps:  # so the first layer is ours, untimed, and warms up
@@ -69,7 +69,10 @@ class AttentionRace:
             )
         if batch and not is_new:
             return batch
-        standing = self._standings[not mask, node.ne[3] > 1, shape.tokens.bit_length(), threads]
+        # ggml's time grows with the mask's width, and ours with the cells that are really seen.
+        width = node.source(MASK).ne[0] if mask else 0
+        sizes = (shape.tokens.bit_length(), width.bit_length())
+        standing = self._standings[node.ne[3] > 1, *sizes, threads]
         racing = not standing.batches_left
         standing.batches_left = _BATCHES_BETWEEN_RACES if racing else standing.batches_left - 1
         self.needs_single_steps &= racing  # a model with few layers may not finish its race
