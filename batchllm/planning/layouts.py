@@ -39,7 +39,8 @@ def base_worker(problem: Problem, share: int, slots: int, batch: int, threads: i
 def cpu_layouts(problem: Problem) -> Iterator[Layout]:
     """From the most workers to the fewest."""
     cpu, wishes = problem.machine.cpu, problem.wishes
-    weights = problem.needs.file_size + problem.needs.attached
+    # A wide number format gives a thread no more to compute.
+    weights = min(problem.needs.file_size, problem.needs.parameters) + problem.needs.attached
     each = min(_MAX_THREADS, math.ceil(_THREADS_PER_GIB * weights / GIB))
     by_width = max(math.ceil(cpu.threads / each), min(len(cpu.nodes), cpu.threads))
     by_rows = max(1, problem.shape.requests // _MIN_ROWS_PER_WORKER)
@@ -77,7 +78,10 @@ def _pinned(cpu: Cpu, count: int) -> list[tuple[int, tuple[int, ...], int]]:
     """Each worker's threads, CPUs and node. Under a quota it gets more CPUs than threads."""
     per_node = [0] * len(cpu.nodes)
     for _ in range(count):
-        roomiest = max(range(len(per_node)), key=lambda n: len(cpu.nodes[n]) / (per_node[n] + 1))
+        roomiest = max(
+            range(len(per_node)),
+            key=lambda n: (not per_node[n], len(cpu.nodes[n]) / (per_node[n] + 1)),
+        )
         per_node[roomiest] += 1
     shares = [
         node[len(node) * index // workers : len(node) * (index + 1) // workers]

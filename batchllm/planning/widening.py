@@ -21,8 +21,6 @@ class _Target:
 
 
 _GPU = _Target("F16", 400_000, 40_000, 32)
-_CPU_WITH_BF16 = _Target("BF16", 10_000, 1_000, 16)
-_CPU_WITH_AVX2 = _Target("Q8_0", 6_000, 500, 8)
 
 
 def _target(plan: Plan) -> _Target | None:
@@ -36,11 +34,14 @@ def _target(plan: Plan) -> _Target | None:
         return (
             _GPU if whole and all(gpu.uuid and not gpu.shares_ram for gpu in worker.gpus) else None
         )
+    # More threads shorten the job, but neither the disk nor the memory gets faster with them.
+    threads = sum(worker.threads for worker in plan.workers)
     features = plan.problem.machine.build.features
     if "AVX512_BF16" in features and needs.weight_format in ("Q8_0", "Q5_0"):
-        return _CPU_WITH_BF16
-    # Q4_0 and the K-quants have CPU kernels that no wider format beats.
-    return _CPU_WITH_AVX2 if "AVX2" in features and needs.weight_format == "Q5_0" else None
+        return _Target("BF16", 750 * threads, 100 * threads, min(16, threads))
+    if "AVX2" in features and needs.weight_format == "Q5_0":
+        return _Target("Q8_0", 3_000 * threads, 250 * threads, 8)
+    return None  # Q4_0 and the K-quants have CPU kernels that are about as fast as any
 
 
 def widening(plan: Plan) -> tuple[ModelNeeds | None, str]:

@@ -60,6 +60,23 @@ def test_a_slurm_job_allowed_24_of_128_cpus():
     assert len(made.workers) > 1
 
 
+def test_a_small_numa_node_gets_a_worker_too():
+    made = plan(machine(cores=(16, 8)), model(3.1, 112))
+    assert [worker.threads for worker in made.workers] == [16, 8]
+
+
+def test_widening_keeps_the_workers_and_needs_a_larger_job_on_more_cores():
+    needs = replace(model(0.14, 22, bits=8.5), weight_format="Q8_0")
+    build = replace(CUDA, features=frozenset({"AVX2", "AVX512_BF16"}))
+    narrow, wide = (machine(cores=(count,), build=build) for count in (2, 64))
+    roomy, ten_rows = WeightCache(50 * GIB), replace(SHAPE, requests=10, fresh=100)
+    large = plan(narrow, needs, SHAPE, roomy)
+    assert large.widened and [worker.threads for worker in large.workers] == [1, 1]
+    assert plan(narrow, needs, ten_rows, roomy).widened
+    assert not plan(narrow, needs, replace(ten_rows, requests=3), roomy).widened
+    assert not plan(wide, needs, ten_rows, roomy).widened
+
+
 def test_idle_workers_lend_their_cores_within_a_numa_node():
     first, second, far, _ = plan(machine(cores=(16, 16)), model(1.9, 112)).workers
     (grown,) = with_lent_cores([first], [second, far])
