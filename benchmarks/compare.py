@@ -27,6 +27,7 @@ SWEEPS = {
         "-np 4 -ub 128",
         "-np 16 -ub 128",
         "-np 16 -kvu -ub 512",
+        "-np 32 -ub 512",
         "-np 32 -kvu -ub 128",
         "-np 64 -kvu -ub 128",
         "-np 128 -kvu -ub 128",
