@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 if TYPE_CHECKING:
@@ -52,17 +51,10 @@ class Sampling:
 class Constraint:
     kind: Literal["choices", "json_schema", "regex", "grammar"]
     source: str  # what the user wrote; JSON for choices and schemas
-    grammar: str = field(compare=False)  # the same in llguidance's form
+    grammar: str = field(compare=False)  # the same in llguidance's form; choices need none
     choices: tuple[str, ...] = field(default=(), compare=False)
     # Each accepted text, and the index of its choice.
     spellings: tuple[tuple[str, int], ...] = field(default=(), compare=False)
-    # The same choices, each also after a space, for a prompt that does not end in one.
-    spaced: Constraint | None = None
-
-    @cached_property
-    def longest_choice(self) -> int:
-        """In bytes, and so an upper bound in tokens."""
-        return max(len(text.encode()) for text, _ in self.spellings)
 
 
 @dataclass(frozen=True)
@@ -80,6 +72,9 @@ class Settings:
     logprobs: int | None = None
     max_tokens: int = 1024
     truncate: bool = False
+    thinking: bool | None = None  # None leaves it to the chat template
+    thinking_budget: int | None = None
+    explains: bool = False  # for `try`: find out what the model would write in place of a label
 
     @property
     def is_random(self) -> bool:
@@ -95,7 +90,8 @@ class Settings:
         Defaults are left out, so that a setting added in a later version changes no stored key.
         """
         values: dict[str, Any] = {}
-        for name in ("task", "raw", "chat_template", "template_args", "stop", "scores", "logprobs"):
+        names = ("task", "raw", "chat_template", "template_args", "stop", "scores", "logprobs")
+        for name in (*names, "thinking", "thinking_budget"):
             if getattr(self, name) != getattr(Settings, name):
                 values[name] = getattr(self, name)
         for name, value in vars(self.sampling).items():
@@ -112,12 +108,13 @@ class Span(NamedTuple):
     message: int
     start: int
     end: int
+    may_be_cut: bool = True
 
 
 class Extras(NamedTuple):
     """What only some requests have."""
 
-    spans: tuple[Span, ...] = ()
+    spans: tuple[Span, ...] | None = None  # None if all the text counts as the row's
     images: tuple[Image, ...] = ()
     settings: Settings | None = None  # the row's own, in place of its step's
 
@@ -139,6 +136,16 @@ class Request(NamedTuple):
     extras: Extras = Extras()
 
 
+LITTLE_PROBABILITY = 0.25
+
+
+class Doubt(NamedTuple):
+    """The model hardly considered any of the labels."""
+
+    share: float  # of the probability that they hold, at most
+    wanted: str  # what it would have written; empty in all but the first few rows
+
+
 @dataclass(slots=True)
 class Answer:
     """One row of the answer log, without its key."""
@@ -146,7 +153,7 @@ class Answer:
     finish_reason: Literal["stop", "length", "skipped", "error"]
     output: str | None = None
     error: str | None = None
-    cause: str | None = None
+    cause: str | None = None  # of the error, or else of closing the thoughts early
     prompt_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
@@ -159,6 +166,7 @@ class Answer:
     scores: list[float] | None = None
     logprobs: list[dict[str, Any]] | None = None
     embedding: Any = None
+    doubt: Doubt | None = None  # never stored
 
     def fail(self, cause: str, message: str) -> Answer:
         self.finish_reason, self.cause, self.error = "error", cause, message
@@ -182,12 +190,20 @@ class RequestBatch:
 
 # The result columns that come from an answer, in their order.
 ANSWER_COLUMNS = (
-    *("output", "parsed", "confidence", "scores", "logprobs", "reasoning", "embedding"),
-    *("truncated", "finish_reason", "error", "prompt_tokens", "cached_tokens", "output_tokens"),
-    "finished_at",
+    *("output", "parsed", "confidence", "scores", "logprobs", "reasoning", "reasoning_cut"),
+    *("embedding", "truncated", "finish_reason", "error", "prompt_tokens", "cached_tokens"),
+    *("output_tokens", "finished_at"),
 )
 # Failures that other `resources` may cure.
 RESOURCE_CAUSES = ("out of memory", "crash", "not a number")
+CUT_OFF = "cut off"  # the failure of an answer that ran out of tokens
+# Why thoughts were closed early: at `thinking: N`, or to leave the answer room in `max_tokens`.
+THOUGHTS_CUT = THINKING_BUDGET, THINKING_LIMIT = "thinking budget", "thinking limit"
+CUTS = {
+    "cut_off": "cut off by `max_tokens`",
+    "truncated": "with the text cut by `truncate`",
+    "reasoning_cut": "with the thoughts closed early",
+}
 
 
 @dataclass(frozen=True)
@@ -195,6 +211,14 @@ class ModelFiles:
     path: str
     mmproj: str | None = None
     lora: str | None = None
+
+
+class Modelfile(NamedTuple):
+    """What an Ollama model brings beside its weights."""
+
+    system: str
+    messages: list[dict[str, str]]
+    parameters: dict[str, Any]
 
 
 @dataclass(frozen=True)

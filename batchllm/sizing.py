@@ -82,6 +82,12 @@ class Sample:
 
 
 @dataclass(frozen=True)
+class Thinking:
+    tokens: int  # a row's most
+    certain: bool  # or else the template leaves it to the model
+
+
+@dataclass(frozen=True)
 class JobShape:
     """Token counts of the pending requests, estimated from a sample."""
 
@@ -94,8 +100,9 @@ class JobShape:
     usual: int = 0  # all but outliers are shorter
     has_outliers: bool = False  # and `longest` leaves them out
     shared_by_all: int = 0
-    sequences: float = 1  # per request
+    sequences: float = 1  # slots per request
     largest_block: int = 0  # tokens that must go into one batch together
+    thinking: tuple[Thinking | None, ...] = ()  # for each step
 
 
 @dataclass(frozen=True)

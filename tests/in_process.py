@@ -2,11 +2,14 @@
 
 import hashlib
 import json
+import re
 from datetime import datetime
 
 import llama_cpp
 import numpy as np
 
+from batchllm.engine.intake import Intake
+from batchllm.engine.scheduler import Limits
 from batchllm.records import Extras, Key, ModelFiles, Request, Settings
 from batchllm.runner.protocol import Assignment
 from batchllm.runner.worker import load_engine
@@ -21,12 +24,12 @@ def engine_for(path, settings=None, slots=8, cells=2048, batch=32, kv_type="f32"
     return load_engine(assignment, WorkerPlan(threads, slots, cells, batch, kv_type))
 
 
-def request(prompt, ticket=0, sample=0, spans=()):
+def request(prompt, ticket=0, sample=0, spans=None):
     messages = json.dumps(
         [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     )
     key = Key("setup", hashlib.sha256(messages.encode()).digest()[:16], 0, sample)
-    return Request(ticket, key, 0, messages, Extras(tuple(spans)))
+    return Request(ticket, key, 0, messages, Extras(spans and tuple(spans)))
 
 
 def answer_all(engine, prompts):
@@ -37,6 +40,25 @@ def answer_all(engine, prompts):
         answers += engine.step()
     assert sorted(ticket for ticket, _ in answers) == list(range(len(prompts)))
     return [answer for _, answer in sorted(answers, key=lambda pair: pair[0])]
+
+
+def dictated(model, settings, text, prompt="go"):
+    """The answer of a model that wants to write this text, markers and all, and then to end."""
+    vocabulary = model.vocabulary
+    work = Intake(model, [settings], TODAY, Limits(1, 1 << 20, 512)).accept(request(prompt))
+    sequence, logits = work.sequence, np.empty(vocabulary.size, np.float32)
+    while not work.done:
+        written = b"".join(map(vocabulary.piece, sequence.tokens[sequence.prompt_length :]))
+        rest = text.encode().removeprefix(written)
+        if not text.encode().startswith(written):  # markers were written with other whitespace
+            letters = (re.escape(bytes([byte])) for byte in b"".join(written.split()))
+            matched = re.match(rb"\s*".join([b"", *letters, b""]), text.encode())
+            rest = text.encode()[matched.end() :] if matched else b""
+        logits[:] = 0
+        logits[vocabulary.tokenize_within(rest.decode(), control=True)[:1] or vocabulary.eos] = 30
+        work.scan(logits)
+        work.read(logits)
+    return work.answer
 
 
 class Reference:

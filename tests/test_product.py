@@ -3,6 +3,7 @@
 import html.parser
 import json
 import os
+import re
 import runpy
 import subprocess
 import sys
@@ -31,6 +32,7 @@ def test_init_writes_a_job_that_runs_as_it_is(project, tiny):
     subprocess.run(init, cwd=project.folder, check=True)
     project.cli()
     assert project.column("finish_reason") == ["length", "skipped"]
+    assert "\nthinking: false" in project.job.read_text()
 
 
 def test_init_takes_an_encoding_and_names_the_option(project, tiny):
@@ -119,6 +121,22 @@ def test_the_report_is_self_contained_and_escapes_the_rows(project, tiny):
         .cli("report", project.folder / "r.html", "--gold", "golf", code=2)
         .stderr
     )
+
+
+def test_answers_and_rows_that_were_cut_are_counted_everywhere(project):
+    steps = [{"name": "free", "prompt": "{{ prompt }}"}]
+    steps.append({"name": "bound", "prompt": "{{ id }}", "regex": "[m-p]{9}"})
+    project.set(steps=steps, truncate=True, max_failed=1)
+    project.write([*prompts(2), {"id": 2, "prompt": "x" * 900}])
+    for shown in (project.cli().stderr, project.cli("status").stdout):
+        assert "6 rows cut off by `max_tokens`" in shown
+        assert "1 row with the text cut by `truncate`" in shown
+    project.cli("report", project.folder / "report.html")
+    cells = re.findall(r"<td>(\d+)</td>" * 3, (project.folder / "report.html").read_text())
+    assert cells[:2] == [("3", "1", "0"), ("3", "0", "0")]
+    project.set(steps=steps[:1]).run()
+    status = batchllm.status(project.job)  # from the note of the last run
+    assert (status.cut_off, status.truncated) == (3, 1)
 
 
 @pytest.mark.parametrize("make", [pd.DataFrame, pa.Table.from_pylist])

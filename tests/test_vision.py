@@ -5,6 +5,7 @@ import shutil
 import subprocess
 
 import gguf
+import PIL.Image
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -73,6 +74,17 @@ def test_image_bytes_and_broken_images(example):
     summary = example.run()
     assert (summary.answered, summary.failures) == (1, {"image": 4})
     assert "blue" in example.column("output")[0].lower()
+
+
+def test_a_picture_on_a_transparent_background_and_other_formats(example):
+    square = PIL.Image.new("RGBA", (256, 256))
+    square.paste("blue", (64, 64, 192, 192))
+    rows = []
+    for kind in ("png", "webp", "tiff"):
+        square.save(example.folder / f"square.{kind}")
+        rows.append({"image": f"square.{kind}", "question": "What colour is the background?"})
+    example.write(rows).set(inputs="rows.jsonl").run()
+    assert all("white" in output.lower() for output in example.column("output"))
 
 
 def test_the_plan_allows_for_the_projector(example, smolvlm):

@@ -19,7 +19,7 @@ BOS, END = TOKEN[b"<s>"], TOKEN[b"<|im_end|>"]
 HEADS = 2
 
 
-def _writer(path, architecture, width, layers, context, template, add_bos, more=()):
+def _writer(path, architecture, width, layers, context, template, add_bos, more=(), added=()):
     writer = gguf.GGUFWriter(path, architecture)
     writer.add_block_count(layers)
     writer.add_context_length(context)
@@ -28,7 +28,11 @@ def _writer(path, architecture, width, layers, context, template, add_bos, more=
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
     writer.add_token_list(
-        [bytes_to_unicode()[byte] for byte in range(256)] + CONTROL + WORDS + MARKERS + [*more]
+        [bytes_to_unicode()[byte] for byte in range(256)]
+        + CONTROL
+        + WORDS
+        + MARKERS
+        + [*more, *added]
     )
     kinds = gguf.TokenType
     writer.add_token_types(
@@ -37,6 +41,7 @@ def _writer(path, architecture, width, layers, context, template, add_bos, more=
         + [kinds.NORMAL] * len(WORDS)
         + [kinds.USER_DEFINED] * len(MARKERS)
         + [kinds.CONTROL if text.startswith("<") else kinds.NORMAL for text in more]
+        + [kinds.USER_DEFINED] * len(added)
     )
     writer.add_token_merges(["a b", "ab c"])
     writer.add_bos_token_id(BOS)
@@ -98,10 +103,14 @@ def random_model(
     width=64,
     pooling=None,
     split=False,
+    control=(),
+    added=(),
+    change=lambda writer: None,
 ):
     """llama, mamba (recurrent), lfm2 (hybrid) or gemma3 (sliding window). Writes only letters."""
     layers = 6 if architecture == "gemma3" else 2
-    writer = _writer(path, architecture, width, layers, context, template, add_bos)
+    writer = _writer(path, architecture, width, layers, context, template, add_bos, control, added)
+    size = len(PIECES) + len(control) + len(added)
     writer.split_max_tensors = 8 if split else 0
     if architecture == "mamba":
         writer.add_feed_forward_length(0)
@@ -122,11 +131,11 @@ def random_model(
         writer.add_pooling_type(pooling)
 
     chance = np.random.default_rng(seed)
-    output = np.zeros((len(PIECES), width))
+    output = np.zeros((size, width))
     output[ord("a") : ord("z") + 1] = chance.normal(size=(26, width))
     last_norm = "token_embd_norm" if architecture == "lfm2" else "output_norm"
     tensors = {
-        "token_embd.weight": chance.normal(size=(len(PIECES), width)),
+        "token_embd.weight": chance.normal(size=(size, width)),
         f"{last_norm}.weight": np.ones(width),
         "output.weight": output,
     }
@@ -135,6 +144,7 @@ def random_model(
             values = chance.normal(size=shape) * 1.5 / np.sqrt(shape[-1])
             values = np.ones(shape) if "norm" in name else values
             tensors[f"blk.{layer}.{name}"] = -np.abs(values) / 8 if name == "ssm_a" else values
+    change(writer)
     return _finish(writer, tensors, path)
 
 
@@ -159,6 +169,34 @@ def scripted_model(path, *scripts, template=CHAT_TEMPLATE):
     tensors |= {
         f"blk.0.{name}": np.zeros(s) for name, s in _layer_shapes("llama", 0, width).items()
     }
+    return _finish(writer, tensors, path)
+
+
+def projector(path, width=64):
+    """Gemma 4's simplest kind: an image is 70 to 1,120 tokens, which all attend to each other."""
+    writer = gguf.GGUFWriter(path, "clip")
+    writer.add_clip_has_vision_encoder(True)
+    writer.add_string("clip.vision.projector_type", "gemma4uv")
+    writer.add_vision_embedding_length(width)
+    writer.add_vision_projection_dim(width)
+    writer.add_vision_feed_forward_length(width)
+    writer.add_vision_block_count(0)
+    writer.add_vision_head_count(1)
+    writer.add_vision_image_size(224)
+    writer.add_vision_patch_size(2)
+    writer.add_vision_attention_layernorm_eps(1e-5)
+    writer.add_vision_image_mean([0.0] * 3)
+    writer.add_vision_image_std([1.0] * 3)
+    chance, patch = np.random.default_rng(2), 3 * 6 * 6
+    tensors = {
+        "v.patch_embd.weight": chance.normal(size=(width, patch)),
+        "v.patch_embd.bias": chance.normal(size=width),
+        "v.position_embd.weight": chance.normal(size=(2, 1200, width)) / 8,
+        "mm.input_projection.weight": chance.normal(size=(width, width)) / 8,
+    }
+    for number, size in enumerate((patch, width, width), 1):
+        tensors[f"v.patch_norm.{number}.weight"] = np.ones(size)
+        tensors[f"v.patch_norm.{number}.bias"] = np.zeros(size)
     return _finish(writer, tensors, path)
 
 

@@ -4,7 +4,7 @@ import sys
 import time
 from typing import Any
 
-from batchllm.cli.text import counted, duration, printable
+from batchllm.cli.text import counted, cut_lines, duration, printable
 from batchllm.runner.progress import Observer, Progress, RunSummary
 
 _LINE_SECONDS = 30
@@ -71,7 +71,7 @@ def summary_lines(summary: RunSummary) -> list[str]:
             f"a mean of {progress.mean_concurrency:.1f} concurrent sequences, "
             f"{counters.cached_tokens / max(1, counters.prompt_tokens):.0%} of prompt tokens reused"
         )
-    lines += failure_lines(summary)
+    lines += [*cut_lines(summary), *failure_lines(summary)]
     if summary.exit_code in (0, 3) and not summary.rows and not summary.pending:
         lines.append("Nothing to compute.")
     if summary.displaced:

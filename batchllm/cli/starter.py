@@ -65,6 +65,7 @@ def write_starter(
         f"output: {_quoted(name)}",
         "",
         *_prompt_lines(first.rows),
+        "thinking: false  # true, or a number of tokens, lets a reasoning model think first",
         "",
         "# To get a label and not free text:",
         "# choices: [positive, negative, neutral]",

@@ -5,6 +5,8 @@ import re
 import sys
 from collections.abc import Iterable, Sequence
 
+from batchllm.records import CUTS
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -15,6 +17,12 @@ def printable(text: object) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def cut_lines(counts: object) -> list[str]:
+    """For a summary or a status."""
+    found = ((getattr(counts, name), words) for name, words in CUTS.items())
+    return [f"{counted(count, 'row')} {words}." for count, words in found if count]
 
 
 def duration(seconds: float) -> str:

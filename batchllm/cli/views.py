@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
-from batchllm.cli.text import counted, duration, printable, table
+from batchllm.cli.text import counted, cut_lines, duration, printable, table
 from batchllm.runner.preview import ENOUGH_TO_TIME, Trial
 from batchllm.runner.status import Status
 from batchllm.sizing import size_text
@@ -21,6 +21,7 @@ def plan_lines(plan: dict[str, Any]) -> Iterator[str]:
         yield " / ".join([model["name"], *model["steps"]]) + f": {model['pending']:,} pending"
         yield f"  {model['path']}\n"
         yield from (f"  {reason}" for reason in model["reasons"])
+        yield from (f"  {_thinks(each)}" for each in model["thinking"])
         yield from (f"  Warning: {warning}" for warning in model["warnings"])
         yield ""
         workers = [
@@ -50,6 +51,15 @@ def plan_lines(plan: dict[str, Any]) -> Iterator[str]:
         )
 
 
+def _thinks(thinking: dict[str, Any]) -> str:
+    step = f" in the step '{thinking['step']}'" if thinking["step"] else ""
+    thinks = "thinks" if thinking["certain"] else "may think"
+    return (
+        f"{thinking['model']} {thinks} before it answers{step}, for up to {thinking['tokens']:,} "
+        "tokens a row. `thinking: false` is much faster."
+    )
+
+
 def _placement(worker: dict[str, Any]) -> str:
     if layers := worker["gpu_layers"]:
         return " + ".join(map(str, layers)) + " layers"
@@ -68,6 +78,7 @@ def status_lines(status: Status) -> Iterator[str]:
         speed = "Running at" if status.running else "The last run did"
         left = f"; about {duration(status.seconds_left)} left" if status.pending else ""
         yield f"{speed} {status.rows_per_second:,.1f} rows/s{left}."
+    yield from cut_lines(status)
     for failure in status.failures:
         yield f"  {failure['count']:,} x {failure['cause']}: {printable(failure['example'])}"
     if status.shards:
@@ -90,20 +101,38 @@ def trial_lines(trial: Trial) -> Iterator[str]:
             text = f"{len(value)} numbers, from {value[0]:.4f}, {value[1]:.4f}"
         return f"  {label}:\n{textwrap.indent(printable(text), '    ')}"
 
-    for row, prompts in list(zip(trial.rows, trial.prompts, strict=True))[:_SHOWN_RESULTS]:
+    for row, asked in list(zip(trial.rows, trial.asked, strict=True))[:_SHOWN_RESULTS]:
         yield printable(f"{row['source_file']}:{row['source_row']}  {row['model']}")
         for step in trial.steps:
             prefix = f"{step}_" if step else ""
-            yield from (entry(prefix + m["role"], m["content"]) for m in prompts.get(step, []))
+            messages, doubt = asked.get(step, ([], None))
+            yield from (entry(prefix + m["role"], m["content"]) for m in messages)
             for name in ("reasoning", "" if step else "output", "embedding", "confidence", "error"):
                 column = prefix + name if name else str(step)
                 if row.get(column) is not None:
                     yield entry("answer" if name == "output" else column, row[column])
             if (reason := row[f"{prefix}finish_reason"]) in ("length", "skipped"):
                 yield "  (cut off by max_tokens)" if reason == "length" else "  (skipped by `when`)"
+            if row.get(f"{prefix}reasoning_cut"):
+                yield "  (its thoughts were closed early)"
+            if row.get(f"{prefix}truncated"):
+                yield "  (its text was cut by `truncate`)"
+            if doubt:
+                yield f"  (the choices hold at most {doubt.share:.1%} of the probability)"
+            if doubt and doubt.wanted:
+                yield entry("the model wanted to write", doubt.wanted)
         yield ""
     if len(trial.rows) > _SHOWN_RESULTS:
         yield f"... and {len(trial.rows) - _SHOWN_RESULTS:,} more.\n"
+    doubts = [doubt for asked in trial.asked for _, doubt in asked.values() if doubt]
+    if doubts:
+        wanted = next((doubt.wanted for doubt in doubts if doubt.wanted), "")
+        yield (
+            f"In {counted(len(doubts), 'answer')}, the choices hold little of the probability: the "
+            f"model wanted to write, for one, {wanted!r}. Ask for the label alone in the prompt, "
+            "and spell the choices as the model does.\n"
+        )
+    yield from map(_thinks, trial.thinking)
     rough = trial.tried_rows < min(ENOUGH_TO_TIME, trial.total_rows)
     yield (
         f"Estimated time for all {counted(trial.total_rows, 'row')} on this machine: "

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Protocol
+import json
+import re
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
@@ -13,42 +11,38 @@ from numpy.typing import NDArray
 
 from batchllm.errors import RowError
 from batchllm.records import Constraint
+from batchllm.schemas import describe, validator_for
 
 Indices = NDArray[np.intp]
 
-
-class Guide(Protocol):
-    """One answer's way through a constraint."""
-
-    def prepare(self) -> None:
-        """Do the costly part of `allowed` now."""
-
-    def allowed(self) -> Indices: ...
-    def allows(self, token: int) -> bool: ...
-    def take(self, token: int) -> None: ...
-    def take_forced(self) -> list[int]: ...
-    def can_end(self) -> bool: ...
-    def must_end(self) -> bool: ...
-    def outcomes(self) -> Indices | None:
-        """Under `choices`, a number for each allowed token, equal if they leave the same open."""
-
-    def release(self) -> None: ...
+# A surrogate pair is one escape, and its first half alone is the start of one.
+_ESCAPE = re.compile(
+    rb"\\(?:u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|u(?![dD][89a-fA-F])\w{4}|[^u])"
+    rb"|(?P<unfinished>\\(?:u[dD][89abAB][\da-fA-F]{2}(?:\\(?:u[\da-fA-F]{0,3})?)?"
+    rb"|u[\da-fA-F]{0,3})?\Z)"
+)
 
 
 class CompiledConstraint:
     def __init__(self, constraint: Constraint, tokenizer: LLTokenizer) -> None:
-        self.constraint, self.tokenizer = constraint, tokenizer
+        self.kind, self.tokenizer = constraint.kind, tokenizer
         self._pattern = _checked(LLMatcher(tokenizer, constraint.grammar, log_level=0))
+        self._validator = validator_for(constraint.source) if self.kind == "json_schema" else None
         # A used matcher has its lexer's tables built, so it is reset and not thrown away.
         self.idle: list[LLMatcher] = []
-        self.spellings = dict(constraint.spellings)
-        self._root = _ChoiceState(self, (), list(constraint.spellings))
 
     def guide(self) -> Guide:
-        return _ChoiceGuide(self._root) if self.constraint.choices else self.grammar_guide()
+        matcher = self.idle.pop() if self.idle else self._pattern.deep_copy()
+        return (_JsonGuide if self._validator else Guide)(self, matcher)
 
-    def grammar_guide(self) -> _GrammarGuide:
-        return _GrammarGuide(self, self.idle.pop() if self.idle else self._pattern.deep_copy())
+    def problem_with(self, answer: str) -> str | None:
+        """A grammar cannot enforce every keyword of a schema."""
+        try:
+            if self._validator:
+                self._validator.validate(json.loads(answer))
+        except (ValueError, RecursionError) as error:
+            return describe(error)
+        return None
 
 
 def _checked(matcher: LLMatcher) -> LLMatcher:
@@ -57,12 +51,19 @@ def _checked(matcher: LLMatcher) -> LLMatcher:
     return matcher
 
 
-class _GrammarGuide:
+class Guide:
+    """One answer's way through a constraint."""
+
     def __init__(self, compiled: CompiledConstraint, matcher: LLMatcher) -> None:
         self._compiled, self._matcher = compiled, matcher
         self._mask = b""
 
+    @property
+    def is_in_an_escape(self) -> bool:
+        return False
+
     def prepare(self) -> None:
+        """Do the costly part of `allowed` now."""
         self._mask = self._mask or self._matcher.compute_bitmask()
 
     def allowed(self) -> Indices:
@@ -75,15 +76,11 @@ class _GrammarGuide:
         return self._matcher.validate_tokens([token]) == 1
 
     def take(self, token: int) -> None:
-        self._mask = b""
-        if not self._matcher.consume_token(token):
-            _checked(self._matcher)
+        self._consume([token])
 
     def take_forced(self) -> list[int]:
-        self._mask = b""
         forced = self._matcher.compute_ff_tokens()
-        if forced and not self._matcher.consume_tokens(forced):
-            _checked(self._matcher)
+        self._consume(forced)
         return forced
 
     def can_end(self) -> bool:
@@ -92,94 +89,86 @@ class _GrammarGuide:
     def must_end(self) -> bool:
         return self._matcher.is_stopped()
 
-    def outcomes(self) -> None:
-        return None
-
     def release(self) -> None:
         if self._matcher.reset():
             self._compiled.idle.append(self._matcher)
 
-
-@dataclass
-class _ChoiceState:
-    """The state after some tokens. Every row walks the same few, so each is worked out once."""
-
-    compiled: CompiledConstraint
-    tokens: tuple[int, ...]
-    spellings: list[tuple[str, int]]  # those that the parent state left open
-    following: dict[int, _ChoiceState] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        self.text = self.compiled.tokenizer.decode_bytes(list(self.tokens))
-        self.spellings = [pair for pair in self.spellings if pair[0].encode().startswith(self.text)]
-        self.can_end = any(text.encode() == self.text for text, _ in self.spellings)
-        self.decided = len({choice for _, choice in self.spellings}) == 1
-
-    def after(self, token: int) -> _ChoiceState:
-        if token not in self.following:
-            tokens = (*self.tokens, token)
-            self.following[token] = _ChoiceState(self.compiled, tokens, self.spellings)
-        return self.following[token]
-
-    @cached_property
-    def options(self) -> tuple[Indices, list[int]]:
-        """The allowed tokens, and the forced ones."""
-        guide = self.compiled.grammar_guide()
-        for token in self.tokens:
-            guide.take(token)
-        allowed, forced = guide.allowed(), guide.take_forced()
-        guide.release()
-        if self.decided:
-            rest = self.spellings[0][0].encode()[len(self.text) :]
-            forced = self.compiled.tokenizer.tokenize_bytes(rest)
-        return allowed, forced
-
-    @cached_property
-    def outcomes(self) -> Indices:
-        pairs = sorted((text.encode(), choice) for text, choice in self.spellings)
-        texts = [text for text, _ in pairs]
-        numbers: dict[frozenset[int], int] = {}
-
-        def number(token: int) -> int:
-            text = self.text + self.compiled.tokenizer.decode_bytes([token])
-            # No UTF-8 text has the byte FF. An end token matches nothing, and leaves the shortest.
-            left_open = pairs[bisect_left(texts, text) : bisect_left(texts, text + b"\xff")]
-            choices = frozenset(choice for _, choice in left_open or pairs[:1])
-            return numbers.setdefault(choices, len(numbers))
-
-        return np.array([number(token) for token in self.options[0].tolist()], np.intp)
+    def _consume(self, tokens: list[int]) -> None:
+        self._mask = b""
+        if tokens and not self._matcher.consume_tokens(tokens):
+            _checked(self._matcher)
 
 
-class _ChoiceGuide:
-    def __init__(self, state: _ChoiceState) -> None:
-        self._state = state
+class _JsonGuide(Guide):
+    r"""Holds back an escape until it is whole, and shows the matcher its usual spelling.
 
-    def prepare(self) -> None:
-        pass
+    llguidance refuses `\/`, and `\u00fc` under a `pattern`. By then the model has written the
+    backslash, and would be forced on to another character.
+    """
+
+    _held = b""
+    _is_handed_over = False  # the matcher is inside an escape, and leads the model out of it
+
+    @property
+    def is_in_an_escape(self) -> bool:
+        return bool(self._held)
 
     def allowed(self) -> Indices:
-        return self._state.options[0]
+        if self._held:  # the model does not go on with a valid escape
+            held, self._held, self._is_handed_over = self._held, b"", True
+            self._consume_text(held)
+        return super().allowed()
 
     def allows(self, token: int) -> bool:
-        return token in self.allowed()
+        if not self._may_hold_an_escape(token):
+            return super().allows(token)
+        text, unfinished = self._respelled(token)
+        if self._held and text != self._held + self._piece(token):
+            return True  # `take` fails the row if the schema forbids the character
+        return self._allows_text(text + unfinished[:1])
 
     def take(self, token: int) -> None:
-        self._state = self._state.after(token)
+        if not self._may_hold_an_escape(token):
+            self._is_handed_over = False
+            return super().take(token)
+        text, self._held = self._respelled(token)
+        return self._consume_text(text)
 
     def take_forced(self) -> list[int]:
-        forced = [] if self.must_end() else self._state.options[1]
-        for token in forced:
-            self.take(token)
+        forced = [] if self._held else super().take_forced()
+        self._is_handed_over |= bool(forced) and self._piece(forced[-1]).endswith(b"\\")
         return forced
 
-    def can_end(self) -> bool:
-        return self._state.can_end
+    def _piece(self, token: int) -> bytes:
+        return self._compiled.tokenizer.decode_bytes([token])
 
-    def must_end(self) -> bool:
-        return self._state.can_end and self._state.decided
+    def _may_hold_an_escape(self, token: int) -> bool:
+        return not self._is_handed_over and (bool(self._held) or b"\\" in self._piece(token))
 
-    def outcomes(self) -> Indices:
-        return self._state.outcomes
+    def _respelled(self, token: int) -> tuple[bytes, bytes]:
+        """The text for the matcher, and the unfinished escape after it."""
+        unfinished = b""
 
-    def release(self) -> None:
-        pass
+        def usual(escape: re.Match[bytes]) -> bytes:
+            nonlocal unfinished
+            if escape["unfinished"]:
+                unfinished = escape[0]
+                return b""
+            try:
+                return json.dumps(json.loads(b'"%b"' % escape[0]), ensure_ascii=False)[
+                    1:-1
+                ].encode()
+            except ValueError:
+                return escape[0]
+
+        return _ESCAPE.sub(usual, self._held + self._piece(token)), unfinished
+
+    def _allows_text(self, text: bytes) -> bool:
+        tokens = self._compiled.tokenizer.tokenize_bytes(text)
+        return self._matcher.validate_tokens(tokens) == len(tokens)
+
+    def _consume_text(self, text: bytes) -> None:
+        if not self._allows_text(text):
+            shown = text.decode(errors="replace")
+            raise RowError("schema", f"the model wrote {shown!r} where the schema forbids it")
+        self._consume(self._compiled.tokenizer.tokenize_bytes(text))

@@ -1,21 +1,26 @@
 """Generate one answer, token by token."""
 
-import codecs
 import hashlib
-from typing import Any
+from typing import Any, Literal
 
-import numpy as np
-
-from batchllm.engine.constraints import CompiledConstraint, Indices
 from batchllm.engine.llama.context import Floats
 from batchllm.engine.llama.sampler import Sampler
 from batchllm.engine.llama.vocabulary import Vocabulary
 from batchllm.engine.logits import likeliest, log_softmax
 from batchllm.engine.prompts import Prompt
-from batchllm.engine.sequence import Run
-from batchllm.engine.thinking import Markers, Phase, first_phase
+from batchllm.engine.replies.format import Phase
+from batchllm.engine.replies.reader import ReplyReader
+from batchllm.engine.room import Room
 from batchllm.engine.work import Work
-from batchllm.records import Answer, Key, Request, Settings
+from batchllm.records import (
+    CUT_OFF,
+    THINKING_BUDGET,
+    THINKING_LIMIT,
+    Answer,
+    Key,
+    Request,
+    Settings,
+)
 
 
 def seed_for(key: Key) -> int:
@@ -25,190 +30,174 @@ def seed_for(key: Key) -> int:
 
 
 class Generation(Work):
+    """Free text. A subclass constrains the answer, which starts after any thoughts."""
+
     def __init__(
         self,
         request: Request,
         answer: Answer,
         prompt: Prompt,
-        room: int,
+        room: Room,
         settings: Settings,
         vocabulary: Vocabulary,
-        constraint: CompiledConstraint | None,
-        markers: Markers | None,
     ) -> None:
-        super().__init__(request, answer)
-        self._settings, self._vocabulary, self._markers = settings, vocabulary, markers
-        self._guide = constraint.guide() if constraint else None
-        self._spellings = constraint.spellings if constraint else {}
-        self._stops = [stop.encode() for stop in settings.stop]
-        self._text = bytearray()
-        self._confidence = 1.0
+        super().__init__(request, answer, prompt, room.expected)
+        self._settings, self._vocabulary, self._room = settings, vocabulary, room
+        self._form, self._seed = prompt.form, seed_for(request.key)
+        # A constraint says where its answer ends, and a stop string would break it.
+        stops = () if settings.constraint else settings.stop
+        self._reply = ReplyReader(prompt.form, prompt.phase, stops, prompt.continues)
         self._scanned: int | None = None
         self._sampler = None
         if settings.is_random or settings.sampling.penalized:
-            self._sampler = Sampler(settings.sampling, seed_for(request.key), vocabulary.size, room)
+            self._sampler = Sampler(settings.sampling, self._seed, vocabulary.size, room.output)
         if settings.logprobs is not None:
             answer.logprobs = []
+        # Where the model began what may be a header, and its logits there.
+        self._header_start: tuple[int, Floats] | None = None
 
-        self._phase = first_phase(markers, prompt.ending)
-        self._room = room
-        self._sequence = self.start(prompt, len(prompt.tokens) + room)
-        self._take_forced()
-        if self.done:
-            self.unsubmitted.clear()
-
-    def prepare(self) -> None:
-        # A greedy row mostly needs no mask.
-        if self._guide and self._sampler and self._phase is Phase.ANSWERING:
-            self._guide.prepare()
-
-    def scan(self, run: Run, outputs: Floats) -> None:
-        # Choices need no scan, and all rows share their states.
-        constraint, phase = self._settings.constraint, self._phase
-        if (
-            not constraint
-            or phase is Phase.THINKING
-            or (phase is Phase.ANSWERING and not constraint.choices)
-        ):
-            self._scanned = self._next_token(outputs[0])
-
-    def read(self, run: Run, outputs: Floats) -> bool:
-        logits = outputs[0]
-        if self._phase is Phase.UNDECIDED and self._settings.constraint:
-            assert self._markers
-            opening = self._vocabulary.tokenize(self._markers.opener, control=True)
-            if logits.argmax() == opening[0]:
-                for token in opening:
-                    self._append(token)
-                return self.done
-            self._phase = Phase.ANSWERING
+    def start(self) -> None:
+        """Write what needs no model. That can be the whole answer."""
+        reply = self._reply
+        if reply.phase is Phase.THINKING and not self._room.thoughts:
+            self._cut_thoughts()
+        elif not self._settings.constraint:
+            return
+        elif reply.phase is Phase.ANSWERING:
             self._begin_answer()
-            if self.done or self.unsubmitted or len(self._sequence.tokens) > run.end:
-                return self.done
-        token = self._next_token(logits) if self._scanned is None else self._scanned
+        elif not reply.may_think or (reply.phase is Phase.GAP and self._gap_is_known()):
+            self._skip_to_the_answer()
+
+    def scan(self, output: Floats) -> None:
+        if self._reply.phase is Phase.THINKING or not self._settings.constraint:
+            self._scanned = self._next_token(output)
+
+    def read(self, output: Floats) -> None:
+        if self._reply.in_a_header and self._settings.constraint:
+            return self._read_before_a_constraint(output)
+        token = self._next_token(output) if self._scanned is None else self._scanned
         self._scanned = None
-        if token in self._vocabulary.end_tokens:
+        if token not in self._vocabulary.end_tokens:
+            self._note_header(output)
+            self._write(token)
+        elif self._reply.phase is Phase.ANSWERING or self._may_end_here():
             self.answer.output_tokens += 1
             self._finish("stop")
-            return True
-        thinking = self._phase is Phase.THINKING
-        if self._guide and not thinking:
-            self._guide.take(token)
-        self._append(token)
-        if thinking and self._phase is Phase.ANSWERING and self._settings.constraint:
-            assert self._markers
-            for token in self._vocabulary.guidance.tokenize_str(self._markers.gap):
-                self._append(token)
-            self._text.clear()
+        else:  # it has only thought so far
+            self._skip_to_the_answer()
+        return None
+
+    def _may_end_here(self) -> bool:
+        return self._reply.has_an_answer and not self._settings.constraint
+
+    def _read_before_a_constraint(self, logits: Floats) -> None:
+        """The model may write its markers and the space after them, but nothing else."""
+        token = int(logits.argmax())
+        is_an_end = token in self._vocabulary.end_tokens
+        if not is_an_end and self._reply.belongs_to_a_header(self._vocabulary.piece(token)):
+            if self._vocabulary.piece(token).strip():
+                self._note_header(logits)
+            return self._write(token)
+        length, logits = self._header_start or (len(self.sequence.tokens), logits)
+        self._skip_to_the_answer()
+        if self._reply.in_a_header:
+            self._reply.begin_answer()
             self._begin_answer()
-        else:
-            self._take_forced()
-        return self.done
+        if not self.done and len(self.sequence.tokens) == length:
+            self.scan(logits)
+            self.read(logits)
+        return None
 
-    def _begin_answer(self) -> None:
-        """Called where a constraint starts to apply, after any thoughts."""
-        self._take_forced()
+    def _note_header(self, logits: Floats) -> None:
+        if self._reply.in_a_header and not self._header_start:
+            self._header_start = (len(self.sequence.tokens), logits.copy())
 
-    def _next_token(self, logits: Floats) -> int:
-        token = self._pick(logits)
-        if self.answer.logprobs is not None and token not in self._vocabulary.end_tokens:
-            self.answer.logprobs.append(self._logprobs(logits, token))
-        return token
+    def _write(self, token: int) -> None:
+        """Append a token that the model chose, and act on where that leaves the reply."""
+        reply, before = self._reply, self._reply.phase
+        self._append(token)
+        if reply.phase is not before:
+            self._header_start = None
+        if reply.phase is not Phase.ANSWERING and (self._form.expected or reply.has_thought):
+            is_spent = self.answer.output_tokens >= self._room.thoughts
+            # Markers never take the answer's tokens.
+            self.answer.output_tokens = min(self.answer.output_tokens, self._room.thoughts)
+            if reply.phase is Phase.THINKING and (is_spent or not reply.may_think):
+                return self._cut_thoughts()
+        if self._settings.constraint and reply.phase is not before:
+            if reply.phase is Phase.ANSWERING:
+                return self._begin_answer()
+            if reply.phase is Phase.GAP and self._form.header:
+                return self._skip_to_the_answer()
+        return self._end_if_due()
 
-    def _pick(self, logits: Floats) -> int:
-        guide = self._guide if self._phase is Phase.ANSWERING else None
-        if guide and (outcomes := guide.outcomes()) is not None:
-            return self._pick_towards_a_choice(logits, guide.allowed(), outcomes)
-        if self._sampler:
-            return self._sampler.sample(logits, guide.allowed() if guide else None)
-        best = int(logits.argmax())
-        # Checking one token is far cheaper than a mask, and the model mostly complies.
-        if not guide or (best not in self._vocabulary.silent and guide.allows(best)):
-            return best
-        allowed = guide.allowed()
-        return int(allowed[logits[allowed].argmax()])
-
-    def _pick_towards_a_choice(self, logits: Floats, allowed: Indices, outcomes: Indices) -> int:
-        """A choice's probability is spread over tokens such as `Neg`, `N` and `negative`."""
-        odds = np.exp(logits[allowed] - logits[allowed].max())
-        totals = np.bincount(outcomes, odds)
-        if self._sampler and self._settings.is_random:
-            at = int(np.searchsorted(allowed, self._sampler.sample(logits, allowed)))
-        else:
-            at = int((odds * (outcomes == totals.argmax())).argmax())
-        self._confidence *= float(totals[outcomes[at]] / totals.sum())
-        return int(allowed[at])
-
-    def _take_forced(self) -> None:
-        if self.done or not self._guide or self._phase is not Phase.ANSWERING:
-            return
-        # A forced token has a log probability only if the model is run for it.
-        forced = self._guide.take_forced() if self.answer.logprobs is None else []
-        for index, token in enumerate(forced):
-            self._append(token, ahead=index < len(forced) - 1)
-        if not self.done and self._guide.must_end():
-            self._finish("stop")
-
-    def _append(self, token: int, ahead: bool = False) -> None:
-        """`ahead` says that the guide has already taken tokens after this one."""
-        if self.done:
-            return
-        self._sequence.extend([token])
+    def _append(self, token: int) -> None:
+        self._extend([token])
         self.answer.output_tokens += 1
         if self._sampler:
             self._sampler.accept(token)
-        piece = self._vocabulary.piece(token)
-        if token in self._vocabulary.silent and not self._is_in_a_marker(piece):
-            piece = b""
-        self._text += piece
-        if self._phase is not Phase.ANSWERING:
-            self._follow_thoughts(len(piece))
-        elif self._stops and self._cut_at_stop(len(piece)):
+        self._reply.add(self._vocabulary.piece(token), token in self._vocabulary.silent)
+
+    def _extend(self, tokens: list[int]) -> None:
+        sequence = self.sequence
+        sequence.extend(tokens)
+        if len(sequence.tokens) > sequence.max_length:
+            sequence.max_length = sequence.prompt_length + self._room.most
+
+    def _end_if_due(self) -> None:
+        if self._reply.ended:
             self._finish("stop")
-        if not self.done and self.answer.output_tokens >= self._room:
-            guide = self._guide if self._phase is Phase.ANSWERING and not ahead else None
-            if guide and guide.must_end():
-                self._finish("stop")
-            else:
-                self._finish("length", whole=bool(guide and guide.can_end()))
+        elif self._is_out_of_room():
+            self._finish("length")
 
-    def _is_in_a_marker(self, piece: bytes) -> bool:
-        markers = self._markers if self._phase is not Phase.ANSWERING else None
-        return any(piece in marker.encode() for marker in markers or ())
+    def _is_out_of_room(self) -> bool:
+        is_at_the_limit = self.answer.output_tokens >= self._room.output
+        return is_at_the_limit or self.sequence.generated >= self._room.most
 
-    def _follow_thoughts(self, added: int) -> None:
-        assert self._markers
-        opener, closer, _, instead = (marker.encode() for marker in self._markers)
-        if self._phase is Phase.UNDECIDED:
-            start = bytes(self._text.lstrip())
-            if start.startswith(opener):
-                self._phase, self._text = Phase.THINKING, bytearray(start[len(opener) :])
-            elif instead and start == instead:
-                self._phase, self._text = Phase.ANSWERING, bytearray()
-            elif not opener.startswith(start) and not instead.startswith(start):
-                self._phase = Phase.ANSWERING
-                if self._cut_at_stop(len(self._text)):
-                    self._finish("stop")
-        elif (end := self._text.find(closer, -added - len(closer))) >= 0:
-            self.answer.reasoning = _decode(self._text[:end]).strip()
-            self._phase, self._text = Phase.ANSWERING, self._text[end + len(closer) :]
+    def _cut_thoughts(self) -> None:
+        if self._settings.thinking is not False:
+            as_asked = self._room.thoughts == self._settings.thinking_budget
+            self.answer.cause = THINKING_BUDGET if as_asked else THINKING_LIMIT
+        self._skip_to_the_answer()
 
-    def _cut_at_stop(self, added: int) -> bool:
-        # The blank lines after the thoughts are not part of the answer.
-        skipped = len(self._text) - len(self._text.lstrip()) if self._thought() else 0
-        found = [
-            at
-            for stop in self._stops
-            if (at := self._text.find(stop, max(skipped, len(self._text) - added - len(stop)))) >= 0
-        ]
-        if found:
-            del self._text[min(found) :]
-        return bool(found)
+    def _gap_is_known(self) -> bool:
+        """Where the prompt ends in a closer, the model may still want its own line breaks."""
+        return bool(self._form.header.strip()) or self._is_after_a_space()
 
-    def _thought(self) -> bool:
-        return self.answer.reasoning is not None
+    def _is_after_a_space(self) -> bool:
+        return self._vocabulary.piece(self.sequence.tokens[-1])[-1:].isspace()
 
-    def _logprobs(self, logits: Floats, token: int) -> dict[str, Any]:
+    def _skip_to_the_answer(self) -> None:
+        """Write the template's own markers from here to the answer. They count as no output."""
+        reply = self._reply
+        lead = self._form.lead_to_answer(reply.phase)
+        if self._header_start:
+            self.sequence.rewind(self._header_start[0])
+        elif reply.phase is Phase.GAP and reply.has_thought:
+            lead = reply.rest_of_the_header()
+        self._header_start = None
+        self._extend(self._vocabulary.tokenize_within(lead, control=True))
+        reply.close_thoughts()
+        if self.sequence.generated >= self._room.most and lead:
+            self._finish("length")
+        elif reply.phase is Phase.ANSWERING:
+            self._begin_answer()
+
+    def _begin_answer(self) -> None:
+        """Where a constraint starts to apply."""
+
+    def _next_token(self, logits: Floats) -> int:
+        token = self._pick(logits)
+        if token not in self._vocabulary.end_tokens:
+            self._note_logprobs(logits, token)
+        return token
+
+    def _pick(self, logits: Floats) -> int:
+        return self._sampler.sample(logits, None) if self._sampler else int(logits.argmax())
+
+    def _note_logprobs(self, logits: Floats, token: int) -> None:
+        if self.answer.logprobs is None:
+            return
         logprobs = log_softmax(logits)
 
         def entry(token: int) -> dict[str, Any]:
@@ -216,31 +205,21 @@ class Generation(Work):
             return {"token": text, "logprob": float(logprobs[token])}
 
         top = likeliest(logits, self._settings.logprobs or 0)
-        return {**entry(token), "top": [entry(other) for other in top]}
+        self.answer.logprobs.append({**entry(token), "top": [entry(other) for other in top]})
 
-    def _finish(self, reason: Any, whole: bool = True) -> None:
-        answer, constraint = self.answer, self._settings.constraint
+    def _finish(self, reason: Literal["stop", "length"]) -> None:
+        answer, reply = self.answer, self._reply
+        reply.finish()
         self.done, answer.finish_reason = True, reason
-        text = _decode(self._text)
-        if self._phase is Phase.THINKING:
-            answer.reasoning, text = text.strip(), ""
-        answer.output = text.lstrip() if self._thought() and not constraint else text
-        if self._guide:
-            self._guide.release()
-        if not constraint:
-            return
-        if not whole or self._phase is not Phase.ANSWERING:
-            limit = "max_tokens" if answer.output_tokens == answer.max_tokens else "the context"
-            answer.fail(
-                "cut off",
-                f"the answer ended after {answer.output_tokens} tokens, before it was complete "
-                f"under `{constraint.kind}`" + (f"; it reached {limit}" * (reason == "length")),
-            )
-        elif constraint.choices:
-            answer.output = constraint.choices[self._spellings[text]]
-            answer.confidence = self._confidence
+        answer.output, answer.reasoning = reply.answer, self._reasoning()
+        if reason == "length" and not answer.output and reply.has_thought:
+            self._fail_as_cut_off("before the model had answered")
 
+    def _reasoning(self) -> str | None:
+        return None if self._settings.thinking is False else self._reply.reasoning
 
-def _decode(text: bytes | bytearray) -> str:
-    """An incremental decoder holds back a last character that was cut in two."""
-    return codecs.getincrementaldecoder("utf-8")(errors="replace").decode(text)
+    def _fail_as_cut_off(self, when: str) -> None:
+        answer = self.answer
+        limit = "max_tokens" if answer.output_tokens == answer.max_tokens else "the context"
+        reached = f"; it reached {limit}" if answer.finish_reason == "length" else ""
+        self.fail(CUT_OFF, f"the answer ended after {answer.output_tokens} tokens, {when}{reached}")

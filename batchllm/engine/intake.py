@@ -1,29 +1,39 @@
 """Turns a request into the work that answers it."""
 
 from datetime import datetime
-from functools import lru_cache
-from typing import Any
+from functools import lru_cache, partial
+from typing import NamedTuple
 
 import orjson
 
 from batchllm.engine.constraints import CompiledConstraint
 from batchllm.engine.generation import Generation
-from batchllm.engine.llama.context import Floats
+from batchllm.engine.guided import GuidedGeneration
+from batchllm.engine.labelling import WANTED_TOKENS, Labelling
+from batchllm.engine.labels import LabelTree
 from batchllm.engine.llama.model import Model
 from batchllm.engine.llama.vision import Projector
 from batchllm.engine.prompts import Prompt, PromptEncoder
+from batchllm.engine.replies.format import Phase
+from batchllm.engine.room import Room, room_for
 from batchllm.engine.scheduler import Limits
-from batchllm.engine.scoring import ChoiceTree, Scoring
-from batchllm.engine.sequence import Run
-from batchllm.engine.thinking import Phase, first_phase
 from batchllm.engine.work import Embedding, Work
 from batchllm.errors import ModelError, RowError
 from batchllm.records import Answer, Constraint, Request, Settings
+from batchllm.sizing import Thinking
+
+_EXPLANATIONS = 20  # more would spoil the estimate of `try`
 
 
-class _Refusal(Work):
-    def read(self, run: Run, outputs: Floats) -> bool:
-        raise AssertionError("a refused request starts no sequence")
+class Refusal(NamedTuple):
+    ticket: int
+    answer: Answer
+
+
+class Outline(NamedTuple):
+    prompt: Prompt
+    room: int  # for its answer
+    slots: int
 
 
 class Intake:
@@ -37,26 +47,29 @@ class Intake:
     ) -> None:
         self._model, self._steps, self._today = model, steps, today
         self._limits, self._projector = limits, projector
-        self._encoder = lru_cache(maxsize=None)(self._new_encoder)
+        self._encoders: dict[object, PromptEncoder] = {}
         self._compiled = lru_cache(maxsize=64)(self._compile)
-        self._tree = lru_cache(maxsize=None)(lambda c: ChoiceTree(c, model.vocabulary))
+        self._tree = lru_cache(maxsize=None)(self._new_tree)
+        self._explanations = iter(range(_EXPLANATIONS))
 
     def check(self) -> None:
         """Find what would fail every row: a broken chat template or constraint."""
         for settings in self._steps:
             self._encoder_for(settings)
             try:
-                if settings.constraint and "<" in settings.constraint.source:
+                if settings.constraint and "<" in settings.constraint.grammar:
                     self._compiled(settings.constraint)  # it may name this model's special tokens
             except RowError as error:
                 raise ModelError(f"With {self._model.path}, {error}") from error
 
     def _encoder_for(self, settings: Settings) -> PromptEncoder:
-        return self._encoder(
-            settings.task, settings.raw, settings.chat_template, settings.template_args
-        )
+        key = (settings.task, settings.raw, settings.chat_template, settings.template_args)
+        if (key, settings.thinking) not in self._encoders:
+            encoder = PromptEncoder(self._model, settings, self._today)
+            self._encoders[key, settings.thinking] = encoder
+        return self._encoders[key, settings.thinking]
 
-    def accept(self, request: Request) -> Work:
+    def accept(self, request: Request) -> Work | Refusal:
         settings = request.extras.settings or self._steps[request.step]
         answer = Answer(
             "stop", max_tokens=settings.max_tokens, context_tokens=self._model.context_tokens
@@ -64,12 +77,11 @@ class Intake:
         try:
             return self._work(request, settings, answer)
         except RowError as error:
-            refusal = _Refusal(request, answer.fail(error.cause, str(error)))
-            answer.cached_tokens, refusal.done = 0, True
-            return refusal
+            answer.cached_tokens = 0
+            return Refusal(request.ticket, answer.fail(error.cause, str(error)))
 
-    def outline(self, request: Request) -> tuple[Prompt, int, int] | None:
-        """A request's prompt, the room for its answer and its number of sequences, if it can run.
+    def outline(self, request: Request) -> Outline | None:
+        """What a request would take, if it can run.
 
         Unlike `accept`, this compiles no constraint, which takes a good part of a second.
         """
@@ -79,29 +91,50 @@ class Intake:
             prompt = self._prompt(request, settings, Answer("stop", context_tokens=context))
         except RowError:
             return None
-        constraint = self._constraint(settings, prompt)
-        spellings = constraint.spellings if constraint else ()
-        room = self._room(settings, prompt)
-        return prompt, room, len(spellings) if settings.scores else 1
-
-    def _constraint(self, settings: Settings, prompt: Prompt) -> Constraint | None:
-        """After `Label:` a model writes " yes", and knows next to nothing about "yes"."""
-        constraint = settings.constraint
-        if not constraint or not constraint.spaced:
-            return constraint
-        after_a_space = prompt.ending[-1:].isspace()
-        expects_one = self._model.vocabulary.starts_with_a_space or not after_a_space
-        return constraint.spaced if expects_one else constraint
-
-    def _room(self, settings: Settings, prompt: Prompt) -> int:
-        """The most tokens that the answer can have."""
         if settings.task == "embed":
-            return 0
-        room = min(settings.max_tokens, self._model.context_tokens - len(prompt.tokens))
-        phase = first_phase(self._encoder_for(settings).markers, prompt.ending)
-        constraint = self._constraint(settings, prompt)
-        if constraint and constraint.choices and phase is Phase.ANSWERING:
-            return min(room, constraint.longest_choice + 1)
+            return Outline(prompt, 0, 1)
+        room = self._room(settings, prompt)
+        backtracks = (self._longest_label(settings) or 0) > 1
+        has_snapshot = backtracks and len(prompt.tokens) + room.expected >= self._model.window
+        return Outline(prompt, room.expected, 1 + has_snapshot)
+
+    def thinking(self, settings: Settings) -> Thinking | None:
+        """How the model will think on an ordinary row, if at all."""
+        if settings.task == "embed":
+            return None
+        encoder = self._encoder_for(settings)
+        prompt = encoder.encode([{"role": "user", "content": "?"}], None, [])
+        if not encoder.template or not self._will_think(settings, prompt):
+            return None
+        is_certain = prompt.phase is Phase.THINKING or encoder.template.has_a_switch
+        return Thinking(self._room(settings, prompt).thoughts, is_certain)
+
+    def _will_think(self, settings: Settings, prompt: Prompt) -> bool:
+        template = self._encoder_for(settings).template
+        if not template or not prompt.form.closing or not prompt.form.expected:
+            return False
+        may_open = prompt.phase is Phase.START and not template.is_switched_off
+        return settings.thinking is not False and (may_open or prompt.phase is Phase.THINKING)
+
+    def _new_tree(self, constraint: Constraint, after_a_space: bool) -> LabelTree:
+        """After `Label:` a model writes " yes", and knows next to nothing about "yes"."""
+        vocabulary, spellings = self._model.vocabulary, dict(constraint.spellings)
+        if vocabulary.starts_with_a_space or not after_a_space:
+            spellings = {f" {text}": label for text, label in spellings.items()} | spellings
+        return LabelTree(list(spellings.items()), vocabulary)
+
+    def _longest_label(self, settings: Settings) -> int | None:
+        constraint = settings.constraint
+        return self._tree(constraint, False).depth if constraint and constraint.choices else None
+
+    def _room(self, settings: Settings, prompt: Prompt) -> Room:
+        free = self._model.context_tokens - len(prompt.tokens)
+        is_answering = prompt.phase is Phase.ANSWERING
+        markers = 0 if is_answering else self._encoder_for(settings).marker_tokens
+        label = self._longest_label(settings)
+        room = room_for(settings, free, markers, label, self._will_think(settings, prompt))
+        if label and settings.explains:
+            room = room._replace(most=max(room.most, WANTED_TOKENS))
         return room
 
     def _prompt(self, request: Request, settings: Settings, answer: Answer) -> Prompt:
@@ -133,33 +166,38 @@ class Intake:
 
     def _work(self, request: Request, settings: Settings, answer: Answer) -> Work:
         prompt = self._prompt(request, settings, answer)
-        answer.cached_tokens = length = len(prompt.tokens)
+        answer.cached_tokens = len(prompt.tokens)
+        if settings.task == "embed":
+            self._check_fit(prompt, 0)
+            return Embedding(request, answer, prompt)
         room = self._room(settings, prompt)
-        constraint = self._constraint(settings, prompt)
-        markers = self._encoder_for(settings).markers
+        self._check_fit(prompt, room.expected)
+        room = room.within(self._limits.cells - len(prompt.tokens))
         common = (request, answer, prompt, room, settings, self._model.vocabulary)
-        work: Work
-        if settings.task == "embed":
-            work = Embedding(request, answer, prompt)
-        elif settings.scores:
-            work = Scoring(*common, None, markers)
-            work.begin(self._tree(constraint))
+        constraint = settings.constraint
+        if not constraint:
+            work = Generation(*common)
+        elif constraint.choices:
+            work = Labelling(partial(self._tree, constraint), self._explanations, *common)
         else:
-            work = Generation(*common, self._compiled(constraint) if constraint else None, markers)
-        needed = max((sequence.max_length for sequence in work.unsubmitted), default=0)
-        allowed = self._limits.cells
-        if settings.task == "embed":
-            allowed = min(allowed, self._limits.batch_tokens)
-        if needed > allowed:
-            raise RowError(
-                "out of memory",
-                f"the row needs {needed} tokens of cache ({length} for its prompt) and memory "
-                f"allows {allowed}; lower `max_tokens`, or give the job more memory",
-            )
+            work = GuidedGeneration(self._compiled(constraint), *common)
+        work.start()
         return work
 
-    def _new_encoder(self, *fields: Any) -> PromptEncoder:
-        return PromptEncoder(self._model, Settings(*fields), self._today)
+    def _check_fit(self, prompt: Prompt, room: int) -> None:
+        length, cells, batch = len(prompt.tokens), self._limits.cells, self._limits.batch_tokens
+        if length + room > cells:
+            raise RowError(
+                "out of memory",
+                f"the row needs {length + room} tokens of cache ({length} for its prompt) and "
+                f"memory allows {cells}; lower `max_tokens`, or give the job more memory",
+            )
+        if prompt.largest_block > batch:
+            raise RowError(
+                "out of memory",
+                f"the row needs {prompt.largest_block} tokens in one batch and memory allows "
+                f"{batch}; give the job more memory",
+            )
 
     def _compile(self, constraint: Constraint) -> CompiledConstraint:
         return CompiledConstraint(constraint, self._model.vocabulary.guidance)

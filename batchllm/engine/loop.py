@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from batchllm.engine.crew import Crew
-from batchllm.engine.intake import Intake
+from batchllm.engine.intake import Intake, Refusal
 from batchllm.engine.llama.context import CacheFullError, Context, Floats
 from batchllm.engine.scheduler import REFILL_SHARE, Limits, Scheduler
 from batchllm.engine.sequence import Run, Sequence
@@ -24,7 +24,7 @@ class Engine:
         self.counters = Counters()
         self.scheduler = Scheduler(limits, context)
         self.context, self._intake, self._crew = context, intake, Crew(threads)
-        self._tokenized: deque[Work] = deque()
+        self._tokenized: deque[Work | Refusal] = deque()
         self._answers: list[tuple[int, Answer]] = []
         self._failed_alone: Sequence | None = None
 
@@ -40,11 +40,10 @@ class Engine:
     def step(self) -> list[tuple[int, Answer]]:
         started = time.perf_counter()
         scheduler, counters = self.scheduler, self.counters
-        free_slots = scheduler.limits.slots - len(scheduler.running)
         tokenized, taken = len(self._tokenized), 0
-        while self.queued and len(scheduler.waiting) + len(self._answers) < free_slots:
+        while self.queued and len(scheduler.waiting) + len(self._answers) < scheduler.free_slots:
             self._tokenize_up_to(1)
-            self._collect(self._tokenized.popleft())
+            self._submit(self._tokenized.popleft())
             taken += 1
 
         batch = scheduler.next_batch()
@@ -57,15 +56,15 @@ class Engine:
             batch = []
         # A GPU is still computing, so this is the time for whatever needs no outputs.
         scheduler.advance(batch)
-        for run in batch:
-            if run.outputs:
-                run.sequence.reader.prepare()
+        ending = [run for run in batch if run.has_output]
+        for run in ending:
+            run.sequence.reader.prepare()
         # Replace the rows just taken and add a few: about what this batch's time can hide.
         slots = scheduler.limits.slots
         self._tokenize_up_to(min(slots, max(tokenized, taken) + slots // REFILL_SHARE + 1))
         with self._in_llama():
-            outputs = self.context.outputs(batch)
-        self._read([pair for pair in zip(batch, outputs, strict=True) if len(pair[1])])
+            outputs = self.context.outputs(ending)
+        self._read(list(zip(ending, outputs, strict=True)))
 
         seconds = time.perf_counter() - started
         counters.seconds += seconds
@@ -90,34 +89,33 @@ class Engine:
         while self.requests and len(self._tokenized) < count:
             self._tokenized.append(self._intake.accept(self.requests.popleft()))
 
+    def _submit(self, work: Work | Refusal) -> None:
+        if isinstance(work, Refusal) or work.done:
+            self._report(work.ticket, work.answer)
+        else:
+            self.scheduler.waiting.append(work.sequence)
+
     def _read(self, outputs: list[tuple[Run, Floats]]) -> None:
         self._crew.for_each(_scan, outputs)
-        for run, rows in outputs:
-            work = run.sequence.reader
+        for (sequence, _, _), output in outputs:
+            work = sequence.reader
             try:
-                ended = work.done or work.read(run, rows)
+                if not work.done:
+                    work.read(output)
             except RowError as error:
                 work.fail(error.cause, str(error))
-                ended = True
-            if ended:
-                self._end(run.sequence)
+            if work.done:
+                self.scheduler.finish(sequence)
+                work.answer.cached_tokens = min(work.answer.cached_tokens, sequence.shared)
+                self._report(work.ticket, work.answer)
+                sequence.reader = None
 
-    def _end(self, sequence: Sequence) -> None:
-        self.scheduler.finish(sequence)
-        sequence.reader.note_sharing(sequence)
-        self._collect(sequence.reader)
-        sequence.reader = None
-
-    def _collect(self, work: Work) -> None:
-        self.scheduler.waiting += work.unsubmitted
-        work.unsubmitted.clear()
-        if work.done and not work.reported:
-            work.reported = True
-            self._answers.append((work.ticket, work.answer))
-            self.counters.output_tokens += work.answer.output_tokens
-            if not work.answer.error:
-                self.counters.prompt_tokens += work.answer.prompt_tokens
-                self.counters.cached_tokens += work.answer.cached_tokens
+    def _report(self, ticket: int, answer: Answer) -> None:
+        self._answers.append((ticket, answer))
+        self.counters.output_tokens += answer.output_tokens
+        if not answer.error:
+            self.counters.prompt_tokens += answer.prompt_tokens
+            self.counters.cached_tokens += answer.cached_tokens
 
     def _make_room(self) -> None:
         """The cache holds less than we counted on: redo the running rows, fewer at once."""
@@ -127,17 +125,16 @@ class Engine:
             work = self.scheduler.waiting.popleft().reader
             work.fail("out of memory", "llama.cpp has no room in its cache for this row")
             self.scheduler.capacity = self.scheduler.limits.cells
-            self._collect(work)
+            self._report(work.ticket, work.answer)
         self._failed_alone = interrupted[0] if len(interrupted) == 1 else None
 
 
-def _scan(output: tuple[Run, Floats]) -> None:
-    run, rows = output
+def _scan(pair: tuple[Run, Floats]) -> None:
+    run, output = pair
     work = run.sequence.reader
     try:
-        if math.isnan(rows[-1, 0]):
+        if math.isnan(output[0]):
             raise RowError("not a number", _NOT_A_NUMBER)
-        if not work.done:
-            work.scan(run, rows)
+        work.scan(output)
     except RowError as error:
         work.fail(error.cause, str(error))

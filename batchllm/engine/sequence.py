@@ -18,22 +18,35 @@ class Block(NamedTuple):
 class Sequence:
     tokens: list[int]
     max_length: int  # the most KV cells it can come to need
-    first_output: int  # outputs are wanted from this position on
     blocks: tuple[Block, ...] = ()
     reader: Any = None  # takes the outputs; the scheduler never looks at it
+    backtracks: bool = False  # it will try several continuations of `branch_point` tokens
+    branch_point: int = 0  # 0 until it is known
 
     slot: int = -1
     reserved: int = 0  # the length that it has cells for
     computed: int = 0
     generated: int = 0
+    rewound_to: int | None = None  # set while the cache holds tokens that it has dropped
+    snapshot: Sequence | None = None  # a second slot, for a model that cannot rewind
     shared: int = 0  # how many of its first tokens another sequence computed
     donor: Sequence | None = None  # set while those are not yet copied
     borrowers: list[Sequence] = field(default_factory=list)
 
+    @property
+    def prompt_length(self) -> int:
+        return len(self.tokens) - self.generated
+
     def extend(self, tokens: list[int]) -> None:
         self.tokens += tokens
         self.generated += len(tokens)
-        self.first_output = len(self.tokens) - 1
+
+    def rewind(self, length: int) -> None:
+        """Drop generated tokens. It must be extended again before it runs."""
+        self.generated -= len(self.tokens) - length
+        del self.tokens[length:]
+        if length < (self.rewound_to or self.computed):
+            self.rewound_to = length
 
 
 class Run(NamedTuple):
@@ -44,5 +57,6 @@ class Run(NamedTuple):
     end: int
 
     @property
-    def outputs(self) -> int:
-        return max(0, self.end - max(self.start, self.sequence.first_output))
+    def has_output(self) -> bool:
+        """Only a sequence's last token gives one."""
+        return self.end == len(self.sequence.tokens)

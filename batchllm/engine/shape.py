@@ -23,8 +23,7 @@ def estimate_shape(intake: Intake, sample: Sample, context_tokens: int) -> JobSh
             length, tokens = len(prompt.tokens), packed(prompt.tokens)
             longest = max(longest, length + room)
             headroom = max(headroom, room + length - _bytes(request) // 8)
-            blocks = (block.end - block.start for block in prompt.blocks)
-            largest_block = max([largest_block, *blocks])
+            largest_block = max(largest_block, prompt.largest_block)
             first = first or tokens
             shared.append(common_length(first, tokens))
             # A window's first request only shows what the second can share.

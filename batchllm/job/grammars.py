@@ -1,8 +1,8 @@
-"""The four kinds of constraint, as llguidance grammars."""
+"""The four kinds of constraint: choices with their spellings, and the rest as grammars."""
 
 import json
 import re
-from dataclasses import replace
+from collections import Counter
 from functools import lru_cache
 from typing import Any
 
@@ -20,33 +20,18 @@ def constraint_from(kind: Any, value: Any) -> Constraint:
 
 @lru_cache(maxsize=256)
 def _compile(kind: Any, source: str) -> Constraint:
-    from llguidance import LLMatcher, grammar_from
-
     if kind == "choices":
         choices = tuple(json.loads(source))
-        if repeated := [choice for at, choice in enumerate(choices) if choice in choices[:at]]:
+        if repeated := [choice for choice, count in Counter(choices).items() if count > 1]:
             raise ValueError(f"'{repeated[0]}' is listed twice")
-        spellings = _spellings(choices)
-        spaced = {f" {text}": index for text, index in spellings.items()} | spellings
-        return replace(_one_of(source, choices, spellings), spaced=_one_of(source, choices, spaced))
-    if kind == "json_schema":
-        # With free whitespace, few tokens are forced and a model can pad for ever.
-        grammar = LLMatcher.grammar_from_json_schema(
-            source,
-            defaults={"item_separator": ", ", "key_separator": ": "},
-            overrides={"whitespace_flexible": False},
-        )
-    else:
-        grammar = grammar_from(kind, source)
-    return Constraint(kind, source, _validated(grammar))
+        return Constraint(kind, source, "", choices, tuple(_spellings(choices).items()))
 
-
-def _one_of(source: str, choices: tuple[str, ...], spellings: dict[str, int]) -> Constraint:
     from llguidance import grammar_from
 
-    options = (json.dumps(text, ensure_ascii=False) for text in spellings)
-    grammar = grammar_from("lark", "start: CHOICE\nCHOICE: " + " | ".join(options))
-    return Constraint("choices", source, _validated(grammar), choices, tuple(spellings.items()))
+    from batchllm.job.json_grammar import json_grammar
+
+    grammar = json_grammar(source) if kind == "json_schema" else grammar_from(kind, source)
+    return Constraint(kind, source, _validated(grammar))
 
 
 def _validated(grammar: str) -> str:

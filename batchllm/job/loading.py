@@ -154,6 +154,8 @@ def _conflicts(keys: PromptKeys, own: PromptKeys) -> Iterable[tuple[str, str]]:
         yield "logprobs", "cannot be combined with `scores`, which generates no tokens."
     if own.system and (keys.raw or keys.task == "embed"):
         yield "system", "is not used with `raw` or `task: embed`. Put the text in `prompt`."
+    if own.thinking and (keys.raw or keys.task == "embed"):
+        yield "thinking", "needs a chat template, which `raw` and `task: embed` do without."
     if keys.task == "embed":
         for key in (*constraints, "images", "logprobs"):
             if getattr(own, key) not in (None, []):
@@ -177,9 +179,16 @@ def _tasks(spec: Spec, steps: list[Step], mistakes: Mistakes) -> list[Task]:
     for name, job_model in named.items():
         for step, own in zip(steps, owns, strict=True):
             model = _step_model(own.model, named) if own and own.model else job_model
-            layers: list[SamplingKeys] = [spec, model, *([own] if own else [])]
+            layers: tuple[SamplingKeys, ...] = (spec, model, *([own] if own else []))
             settings = settings_for(step, model, layers)
-            tasks.append(Task(name, step, model, settings, job_model.samples or spec.samples))
+            samples = job_model.samples or spec.samples
+            tasks.append(Task(name, step, model, settings, samples, layers))
+            if (budget := settings.thinking_budget or 0) >= settings.max_tokens:
+                mistakes.add(
+                    ("thinking",),
+                    f"{budget} tokens of thoughts leave no room for the answer, as `max_tokens` "
+                    f"({settings.max_tokens}) covers both. Raise `max_tokens`.",
+                )
             if step.keys.images and not model.mmproj and not model.source.startswith("ollama:"):
                 mistakes.add(("images",), f"the model '{name}' needs an `mmproj` to see images.")
     return tasks

@@ -31,6 +31,7 @@ _ELSEWHERE = {
     "n_predict": "max_tokens",
     "schema": "json_schema",
     "labels": "choices",
+    **dict.fromkeys(("enable_thinking", "think", "reasoning", "thinking_budget"), "thinking"),
     **{key: f"resources: {{{key}: ...}}" for key in spec.Resources.model_fields},
 }
 

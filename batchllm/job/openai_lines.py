@@ -110,9 +110,6 @@ def _with_format(settings: Settings, response_format: Any) -> Settings:
         schema = {"type": "object"}
         if kind == "json_schema":
             schema = dict(response_format["json_schema"]["schema"])
-        # A stop string would break the JSON that the format promises.
-        if settings.stop:
-            raise ValueError("it cannot be combined with `stop`")
         return replace(settings, constraint=constraint_from("json_schema", schema), scores=False)
     except (ValueError, AttributeError, KeyError, TypeError) as error:
         raise _unsupported(f"the setting `response_format` cannot be used: {error}") from error

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Sequence
 
 import orjson
@@ -12,18 +13,35 @@ from batchllm.job.jinja import is_missing
 from batchllm.job.messages import Message, row_messages
 from batchllm.job.tasks import Task
 from batchllm.job.templates import Template
-from batchllm.records import Answer, Extras, Image, RequestBatch, Row, RowBatch, Settings, Span
+from batchllm.records import (
+    Answer,
+    Extras,
+    Image,
+    Modelfile,
+    RequestBatch,
+    Row,
+    RowBatch,
+    Settings,
+    Span,
+)
 
 # An earlier step's finish reason (None while it is pending), and its answer.
 Earlier = dict[str, tuple[str | None, object]]
 _OWN_PROMPT = Template("{{ prompt }}")
 _NO_ANSWERS: Row = {}
+# Only the worker knows the vocabulary. Where this matches, it is told which text is the row's.
+_MAY_BE_A_CONTROL_TOKEN = re.compile(r"<[^\s<>]+>|\[[^\s\[\]]+\]|[\[\]]\S*~\S*[\[\]]")
 
 
 class Renderer:
     def __init__(self, task: Task) -> None:
         self._task, self._step = task, task.step
-        self._marks_rows = task.settings.raw or task.settings.truncate
+        self._modelfile = task.modelfile if isinstance(task.modelfile, Modelfile) else None
+        templates = [template for template in (task.step.system, task.step.prompt) if template]
+        instructions = [text for template in templates for text in template.literals]
+        instructions += [self._modelfile.system] if self._modelfile else []
+        has_markers = any(map(_MAY_BE_A_CONTROL_TOKEN.search, instructions))
+        self._marks_rows = task.settings.raw or task.settings.truncate or has_markers
         self._needs_origins = bool(task.step.reads) and task.settings.is_random
         self.head = self._constant_head()
         self._head_bytes = self.head.encode()
@@ -32,7 +50,7 @@ class Renderer:
     def _constant_head(self) -> str:
         """A long instruction is hashed, stored and sorted once, not once for each row."""
         system, prompt = self._step.system, self._step.prompt
-        if not prompt:
+        if not prompt or self._modelfile:
             return ""
         messages = [{"role": "system", "content": system.lead}] if system else []
         if not system or system.is_constant:
@@ -79,7 +97,7 @@ class Renderer:
                 return _settle(requests, Answer("skipped"), "skipped")
             raise
         images = self._images(batch, index) if self._step.keys.images else ()
-        if not images and not messages[-1]["content"].strip():
+        if not images and not _last_text(messages).strip():
             raise RowError("missing value", "the prompt is empty; use `when:` to skip such rows")
 
         try:
@@ -91,7 +109,7 @@ class Renderer:
         digest.update(tail)
         if self._needs_origins:
             digest.update(requests.origins[-1])
-        if spans or images or settings:
+        if spans is not None or images or settings:
             requests.extras[len(requests.hashes)] = Extras(spans, images, settings)
             for image in images:
                 digest.update(image.digest.encode())
@@ -103,7 +121,7 @@ class Renderer:
 
     def _messages(
         self, row: Row, answers: Row
-    ) -> tuple[list[Message], tuple[Span, ...], Settings | None]:
+    ) -> tuple[list[Message], tuple[Span, ...] | None, Settings | None]:
         system, prompt = self._step.system, self._step.prompt
         own: list[Message] = []
         settings = None
@@ -120,20 +138,33 @@ class Renderer:
             if own and own[0]["role"] == "system":
                 system = None
 
-        messages: list[Message] = []
-        spans: list[Span] = []
+        is_raw = (settings or self._task.settings).raw
+        marks = self._marks_rows or is_raw
+        # Each message, and the stretches of it that are the row's.
+        parts: list[tuple[Message, list[tuple[int, int]]]] = []
         for role, template in (("system", system), ("user", prompt)):
-            if template and self._marks_rows:
+            if template and marks:
                 content, marked = template.render_marked(row, answers)
-                spans += [Span(len(messages), start, end) for start, end in marked]
-                messages.append({"role": role, "content": content})
+                parts.append(({"role": role, "content": content}, marked))
             elif template:
-                messages.append({"role": role, "content": template.render(row, answers)})
-        for message in own:
-            if (self._marks_rows or (settings and settings.raw)) and message["role"] != "system":
-                spans.append(Span(len(messages), 0, len(message["content"])))
-            messages.append(message)
-        return messages, tuple(spans), settings
+                parts.append(({"role": role, "content": template.render(row, answers)}, []))
+        parts += ((message, [(0, len(message["content"]))]) for message in own)
+        if self._modelfile and not is_raw:
+            if self._modelfile.system and parts[0][0]["role"] != "system":
+                parts.insert(0, ({"role": "system", "content": self._modelfile.system}, []))
+            start = int(parts[0][0]["role"] == "system")
+            parts[start:start] = [(message, []) for message in self._modelfile.messages]
+
+        messages = [message for message, _ in parts]
+        if not marks:
+            return messages, None, settings
+        spans = tuple(
+            # A row's own system message is an instruction, and those are never cut.
+            Span(index, start, end, not (own and message in own and message["role"] == "system"))
+            for index, (message, marked) in enumerate(parts)
+            for start, end in marked
+        )
+        return messages, spans, settings
 
     def _images(self, batch: RowBatch, index: int) -> tuple[Image, ...]:
         images: list[Image] = []
@@ -143,6 +174,12 @@ class Renderer:
                 raise RowError("image", found)
             images += found
         return tuple(images)
+
+
+def _last_text(messages: list[Message]) -> str:
+    """An empty assistant's turn at the end only says whose turn it is."""
+    is_blank_turn = messages[-1]["role"] == "assistant" and not messages[-1]["content"]
+    return str(messages[-2 if is_blank_turn and len(messages) > 1 else -1]["content"])
 
 
 def _settle(requests: RequestBatch, answer: Answer | None, identity: str) -> None:

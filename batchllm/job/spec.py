@@ -14,6 +14,8 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    TypeAdapter,
+    ValidationError,
     model_validator,
 )
 from pydantic.json_schema import SkipJsonSchema
@@ -64,11 +66,21 @@ def _inline_or_file(inline: str, value: Any) -> Any:
 
 def _schema(value: Any) -> Any:
     if not isinstance(value, str | Path):
-        return as_json(value)
+        return _unwrapped(as_json(value))
     try:
-        return json.loads(_inline_or_file(r"^\s*\{", value))
+        return _unwrapped(json.loads(_inline_or_file(r"^\s*\{", value)))
     except (json.JSONDecodeError, RecursionError) as error:
         raise ValueError(f"not valid JSON: {error}") from error
+
+
+def _unwrapped(schema: Any) -> Any:
+    """OpenAI wraps a schema in `{name, strict, schema}`, and that in a `response_format`."""
+    for key in ("json_schema", "schema"):
+        if isinstance(schema, dict) and isinstance(schema.get(key), dict):
+            is_wrapper = schema.get("type", "json_schema") == "json_schema"
+            if is_wrapper and schema.keys() & _SCHEMA_KEYWORDS <= {"type"}:
+                schema = schema[key]
+    return schema
 
 
 def _says_something(schema: dict[str, Any]) -> dict[str, Any]:
@@ -95,6 +107,16 @@ def _size(value: Any) -> Any:
     if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMGT])(?:i?B)?", value, re.IGNORECASE)):
         raise ValueError("expected a size with a unit, such as 600M or 32G")
     return int(float(match[1]) * 1024 ** ("KMGT".index(match[2].upper()) + 1))
+
+
+def _thinking(value: Any) -> Any:
+    text = str(value).lower()
+    if text.isdecimal():
+        return int(text) or False
+    try:
+        return TypeAdapter(bool).validate_python(text)
+    except ValidationError:
+        raise ValueError("expected false, true or a number of tokens") from None
 
 
 def _one_or_many(value: Any) -> Any:
@@ -160,6 +182,8 @@ class SamplingKeys(Section):
     """Another seed draws other samples."""
     stop: Many[NonEmpty] = []
     """Texts that end the answer. They are removed from it."""
+    thinking: Annotated[bool | int, BeforeValidator(_thinking)] | None = None
+    """`false`, `true`, or the most tokens to think for. Default: as the chat template has it."""
 
 
 class ModelSpec(SamplingKeys):
@@ -176,7 +200,7 @@ class ModelSpec(SamplingKeys):
     )
     """A Jinja template, or a file with one, in place of the model's own."""
     template_args: Annotated[dict[str, Any], BeforeValidator(lambda v: as_json(v, True))] = {}
-    """Variables for the chat template, such as `enable_thinking`."""
+    """Variables for the chat template, such as `reasoning_effort`."""
     samples: int | None = Field(default=None, ge=1, le=10_000)
     """This model's answers for each row, in place of the job's `samples`."""
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 from batchllm.job.spec import ModelSpec, PromptKeys, SamplingKeys, Spec
 from batchllm.job.templates import Condition, Template
-from batchllm.records import Constraint, Settings
+from batchllm.records import Constraint, Modelfile, Settings
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,9 @@ class Task:
     model: ModelSpec
     settings: Settings
     samples: int
+    sampling_layers: tuple[SamplingKeys, ...] = ()  # what the job, the model and the step say
+    # An Ollama model's. It stays unread while the output holds answers computed without it.
+    modelfile: Modelfile | Literal["unread"] | None = None
 
     @property
     def label(self) -> str:
@@ -58,6 +63,9 @@ def with_sampling(settings: Settings, keys: SamplingKeys) -> Settings:
     """Apply the sampling keys that were written down."""
     given = keys.model_dump(include=set(SamplingKeys.model_fields), exclude_unset=True)
     penalties = {f"{name}_penalty": value for name, value in given.pop("penalties", {}).items()}
+    if (thinking := given.pop("thinking", None)) is not None:
+        budget = None if isinstance(thinking, bool) else thinking
+        settings = replace(settings, thinking=bool(thinking), thinking_budget=budget)
     return replace(
         settings,
         max_tokens=given.pop("max_tokens", settings.max_tokens),
@@ -66,7 +74,7 @@ def with_sampling(settings: Settings, keys: SamplingKeys) -> Settings:
     )
 
 
-def settings_for(step: Step, model: ModelSpec, layers: list[SamplingKeys]) -> Settings:
+def settings_for(step: Step, model: ModelSpec, layers: Iterable[SamplingKeys]) -> Settings:
     settings = Settings(
         task=step.keys.task,
         raw=step.keys.raw,
@@ -79,5 +87,7 @@ def settings_for(step: Step, model: ModelSpec, layers: list[SamplingKeys]) -> Se
     )
     for layer in layers:
         settings = with_sampling(settings, layer)
+    if settings.raw or settings.task == "embed":  # these have no chat template
+        settings = replace(settings, thinking=None, thinking_budget=None)
     # A constraint says where its answer ends; an inherited stop string would break it.
     return replace(settings, stop=()) if step.constraint else settings

@@ -57,7 +57,7 @@ class Template(_Parsed):
         super().__init__(tree)
         self.source = source
         self._template = JINJA.from_string(tree)
-        self._literals: set[str] = set()
+        self.literals: set[str] = set()
         top = [
             n for part in tree.body for n in (part.nodes if type(part) is nodes.Output else [part])
         ]
@@ -68,8 +68,9 @@ class Template(_Parsed):
         for output in tree.find_all(nodes.Output):
             for is_text, run in groupby(output.nodes, lambda n: type(n) is nodes.TemplateData):
                 if is_text:
-                    self._literals.add("".join(vars(node)["data"] for node in run))
+                    self.literals.add("".join(vars(node)["data"] for node in run))
         self._format = None
+        self._pieces = [(getattr(n, "name", None), getattr(n, "data", "")) for n in top]
         if all(
             type(n) is nodes.TemplateData or (type(n) is nodes.Name and n.name in self.names)
             for n in top
@@ -80,23 +81,32 @@ class Template(_Parsed):
             )
 
     def render(self, row: Row, answers: Row) -> str:
-        # Most templates only fill in text, which is ten times as fast without Jinja.
-        if self._format is not None and not answers:
-            for name in self.variables:
-                if type(row.get(name)) is not str:
-                    break
-            else:
-                return self._format.format_map(row)
+        if self._format and self._only_fills_in(row, answers):
+            return self._format.format_map(row)
         return "".join(self._chunks(row, answers))
+
+    def _only_fills_in(self, row: Row, answers: Row) -> bool:
+        """Most templates only fill in text, which is ten times as fast without Jinja."""
+        for name in self.variables:
+            if type(row.get(name)) is not str:
+                return False
+        return not answers
 
     def render_marked(self, row: Row, answers: Row) -> tuple[str, list[tuple[int, int]]]:
         """The text, and the stretches of it that are not the template's own."""
-        chunks, spans, at = self._chunks(row, answers), [], 0
-        for chunk in chunks:
-            if isinstance(chunk, RowText) or chunk not in self._literals:
-                spans.append((at, at + len(chunk)))
-            at += len(chunk)
-        return "".join(chunks), spans
+        if self._format and self._only_fills_in(row, answers):
+            chunks = [(row[name] if name else text, bool(name)) for name, text in self._pieces]
+        else:
+            chunks = [
+                (chunk, isinstance(chunk, RowText) or chunk not in self.literals)
+                for chunk in self._chunks(row, answers)
+            ]
+        spans, at = [], 0
+        for text, is_the_rows in chunks:
+            if is_the_rows:
+                spans.append((at, at + len(text)))
+            at += len(text)
+        return "".join(text for text, _ in chunks), spans
 
     def _chunks(self, row: Row, answers: Row) -> list[str]:
         try:

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Literal
 
 from batchllm.errors import ModelError
 from batchllm.models.gguf_files import part_names
@@ -13,7 +14,10 @@ _SOURCE = re.compile(r"hf:([\w.-]+/[\w.-]+)(?:/(.+\.gguf))?(?::([\w.-]+))?")
 TO_CONVERT = re.compile(
     r"model(-\d+-of-\d+)?\.safetensors|([^/]+|\d_\w+/config)\.json|[^/]+\.jinja"
 )
-_DEFAULT_QUANTIZATION = "Q4_K_M"
+Role = Literal["model", "mmproj", "lora"]
+_DEFAULT_QUANTIZATION = {"model": "Q4_K_M", "mmproj": "F16", "lora": "F16"}
+# Draft models and importance matrices lie beside a model, often with its quantization's name.
+_SIDECAR = r"(mtp|eagle3|dflash|dspark)-|imatrix"
 
 
 @dataclass(frozen=True)
@@ -22,9 +26,10 @@ class HubSource:
     file: str | None
     quantization: str | None
     revision: str | None
+    role: Role = field(default="model", repr=False)
 
     @classmethod
-    def parse(cls, source: str) -> "HubSource":
+    def parse(cls, source: str, role: Role = "model") -> "HubSource":
         before, _, after = source.partition("@")
         revision, colon, quantization = after.partition(":")
         if not (match := _SOURCE.fullmatch(before + colon + quantization)):
@@ -32,7 +37,11 @@ class HubSource:
                 f"{source} is not a hub source. Write hf:OWNER/REPO, hf:OWNER/REPO:Q4_K_M or "
                 "hf:OWNER/REPO/FILE.gguf, each optionally with @REVISION."
             )
-        return cls(match[1], match[2], match[3] and match[3].upper(), revision or None)
+        return cls(match[1], match[2], match[3] and match[3].upper(), revision or None, role)
+
+    @property
+    def default(self) -> str:
+        return _DEFAULT_QUANTIZATION[self.role]
 
     @property
     def branch(self) -> str:
@@ -87,7 +96,7 @@ def cached_files(source: HubSource, commit: str | None) -> tuple[str, list[str]]
     ]
     if not source.file and not source.quantization:
         # A lone cached file need not be the repository's only one, so it must be the default.
-        default = _matching(replace(source, quantization=_DEFAULT_QUANTIZATION), names)
+        default = _matching(replace(source, quantization=source.default), names)
         names = [n for n in names if not n.endswith(".gguf") or part_names(n)[0] in default]
     return (commit, names) if names else None
 
@@ -102,7 +111,7 @@ def download(source: HubSource, commit: str, names: list[str]) -> list[Path]:
 def files_to_convert(source: HubSource, names: list[str]) -> list[str]:
     """Empty unless the source stands for a safetensors model."""
     wanted = [name for name in names if TO_CONVERT.fullmatch(name)]
-    has_weights = any(name.endswith(".safetensors") for name in wanted)
+    has_weights = source.role == "model" and any(name.endswith(".safetensors") for name in wanted)
     return wanted if has_weights and not source.file and not _matching(source, names) else []
 
 
@@ -110,10 +119,13 @@ def gguf_files(source: HubSource, names: list[str]) -> list[str]:
     matches = _matching(source, names)
     if len(matches) == 1:
         return part_names(matches[0])
-    available = matches or _first_parts(names)
+    available = matches or _candidates(source.role, names) or _first_parts(names)
     if not available:
-        raise ModelError(f"{source.repository} has neither GGUF nor safetensors weights.")
-    asked = source.file or source.quantization or _DEFAULT_QUANTIZATION
+        lacking = (
+            "neither GGUF nor safetensors weights" if source.role == "model" else "no GGUF file"
+        )
+        raise ModelError(f"{source.repository} has {lacking}.")
+    asked = source.file or source.quantization or source.default
     raise ModelError(
         f"{source.repository} has {'several files' if matches else 'no file'} for {asked}. "
         f"Name one, as in hf:{source.repository}/{available[0]}. It has: {', '.join(available)}."
@@ -124,12 +136,29 @@ def _first_parts(names: list[str]) -> list[str]:
     return sorted({part_names(name)[0] for name in names if name.endswith(".gguf")})
 
 
+def may_be(role: Role, name: str) -> bool:
+    """Whether a file's name allows that it is a model, a projector or an adapter."""
+    name = name.lower()
+    if role == "mmproj" or "mmproj" in name:
+        return role == "mmproj" and "mmproj" in name
+    return not re.match(_SIDECAR, name.rpartition("/")[2])
+
+
+def _candidates(role: Role, names: list[str]) -> list[str]:
+    found = [name for name in _first_parts(names) if may_be(role, name)]
+    # Further on in a name, such a word may also describe the model itself.
+    likeliest = [name for name in found if not re.search(_SIDECAR, name.rpartition("/")[2])]
+    if role == "lora":
+        likeliest = [name for name in found if re.search("lora|adapter", name, re.IGNORECASE)]
+    return likeliest or found
+
+
 def _matching(source: HubSource, names: list[str]) -> list[str]:
     if source.file:
         return [part_names(source.file)[0]] if source.file in names else []
-    models = [name for name in _first_parts(names) if "mmproj" not in name.lower()]
+    models = _candidates(source.role, names)
     if len(models) == 1 and not source.quantization:
         return models
-    quantization = re.escape(source.quantization or _DEFAULT_QUANTIZATION)
+    quantization = re.escape(source.quantization or source.default)
     pattern = rf"(^|[-._/]){quantization}(-\d{{5}}-of-\d{{5}})?\.gguf$"
     return [name for name in models if re.search(pattern, name, re.IGNORECASE)]

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from batchllm.errors import ModelError, did_you_mean
-from batchllm.records import ModelFiles
+from batchllm.records import Modelfile, ModelFiles
 
 _REGISTRY, _NAMESPACE = "registry.ollama.ai", "library"
 
@@ -17,7 +17,39 @@ def stores() -> list[Path]:
     return [Path.home() / ".ollama" / "models", *map(Path, system_wide)]
 
 
-def find(name: str) -> ModelFiles:
+def find(name: str, role: str = "model") -> ModelFiles:
+    """The files of a model, or only its projector or adapter."""
+    blobs = _blobs(name)
+    if role == "model":
+        return ModelFiles(blobs["model"], blobs.get("projector"), blobs.get("adapter"))
+    layer = "projector" if role == "mmproj" else "adapter"
+    if layer not in blobs:
+        raise ModelError(f"Ollama's {name} has no {layer}. Name a GGUF file as `{role}`.")
+    return ModelFiles(blobs[layer])
+
+
+def read_modelfile(name: str) -> Modelfile:
+    blobs = _blobs(name)
+    try:
+        texts = {
+            layer: Path(blobs[layer]).read_text(encoding="utf-8")
+            for layer in ("system", "messages", "params")
+            if layer in blobs
+        }
+        messages = json.loads(texts.get("messages", "[]"))
+        return Modelfile(
+            texts.get("system", ""),
+            [{"role": message["role"], "content": message["content"]} for message in messages],
+            dict(json.loads(texts.get("params", "{}"))),
+        )
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise ModelError(
+            f"Cannot read the Modelfile of {name} ({error}). Pull or create the model again."
+        ) from error
+
+
+def _blobs(name: str) -> dict[str, str]:
+    """The path of each of a model's layers, by its kind."""
     manifests = {
         _short_name(path.relative_to(store / "manifests")).lower(): (store, path)
         for store in reversed(stores())
@@ -39,7 +71,7 @@ def find(name: str) -> ModelFiles:
             )
             for layer in json.loads(manifest.read_bytes())["layers"]
         }
-        return ModelFiles(blobs["model"], blobs.get("projector"), blobs.get("adapter"))
+        return {**blobs, "model": blobs["model"]}
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise ModelError(
             f"{manifest} names no local GGUF weights. Run `ollama pull {name}` again; "

@@ -32,17 +32,17 @@ class Resolver:
     refresh: bool = False  # ask the hub for the newest commit where none is recorded
 
     def files(self, source: str, mmproj: str | None, lora: str | None) -> ModelFiles:
-        files = self._resolve(source)
+        files = self._resolve(source, "model")
         return replace(
             files,
-            mmproj=self._resolve(mmproj).path if mmproj else files.mmproj,
-            lora=self._resolve(lora).path if lora else files.lora,
+            mmproj=self._resolve(mmproj, "mmproj").path if mmproj else files.mmproj,
+            lora=self._resolve(lora, "lora").path if lora else files.lora,
         )
 
-    def _resolve(self, source: str) -> ModelFiles:
+    def _resolve(self, source: str, role: hub.Role) -> ModelFiles:
         if source.startswith("ollama:"):
-            return ollama.find(source.removeprefix("ollama:"))
-        path = self._from_hub(source) if source.startswith("hf:") else self._local(source)
+            return ollama.find(source.removeprefix("ollama:"), role)
+        path = self._from_hub(source, role) if source.startswith("hf:") else self._local(source)
         return ModelFiles(str(checked_parts(path)[0]))
 
     def _local(self, source: str) -> Path:
@@ -61,10 +61,12 @@ class Resolver:
         contents = " ".join(f"{name} {content_digest(path / name, self.note)}" for name in names)
         return self._converted(f"local-{short_hash(contents)}", lambda: path, quantization)
 
-    def _from_hub(self, text: str) -> Path:
-        source = hub.HubSource.parse(text)
+    def _from_hub(self, text: str, role: hub.Role) -> Path:
+        source = hub.HubSource.parse(text, role)
         commit = self.commits.get(source.branch)
         known = read_note(_record(source, commit))
+        if known and not source.file and not hub.may_be(role, Path(known["path"]).name):
+            known = None
         if known and Path(known["path"]).exists() and (commit or not self.refresh):
             self.commits[source.branch] = known["commit"]
             return Path(known["path"])
@@ -74,7 +76,7 @@ class Resolver:
             found, names = hub.list_files(source, commit)
         except ModelError:
             if known and Path(known["path"]).exists():
-                return replace(self, refresh=False)._from_hub(text)
+                return replace(self, refresh=False)._from_hub(text, role)
             if not (cached := hub.cached_files(source, commit)):
                 raise
             found, names = cached
@@ -132,4 +134,5 @@ class Resolver:
 
 def _record(source: hub.HubSource, commit: str | None) -> Path:
     """Remembers what a source came to, so that the next run needs no network."""
-    return cache_folder() / "sources" / f"{short_hash(f'{source} {commit}')}.json"
+    role = "" if source.role == "model" or source.file else f" {source.role}"
+    return cache_folder() / "sources" / f"{short_hash(f'{source} {commit}{role}')}.json"

@@ -60,6 +60,7 @@ def write_report(job: Job, file: Path, gold: str | None, force: bool) -> None:
             written=datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z"),
             status=staged_status(workspace),
             statistics=statistics,
+            cuts={(t.step.name, t.name): ledger.cuts for t, ledger in workspace.ledgers.items()},
             step_charts={step: _step_charts(each) for step, each in statistics.steps.items()},
             run_charts=_run_charts(runs),
             plans={model["name"]: model["plan"] for run in runs for model in run["models"]},

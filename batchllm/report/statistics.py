@@ -39,7 +39,6 @@ class StepStatistics:
     has_labels: bool = True
     prompt_tokens: Counter[str] = field(default_factory=Counter)
     cached_tokens: Counter[str] = field(default_factory=Counter)
-    cut_off: Counter[str] = field(default_factory=Counter)
     accuracy: dict[str, Share] = field(default_factory=lambda: defaultdict(Share))
     agreement: dict[tuple[str, str], Share] = field(default_factory=lambda: defaultdict(Share))
 
@@ -87,7 +86,6 @@ class Statistics:
                 continue
             statistics.prompt_tokens[model] += row[f"{prefix}prompt_tokens"]
             statistics.cached_tokens[model] += row[f"{prefix}cached_tokens"]
-            statistics.cut_off[model] += reason == "length"
             if tokens := row[f"{prefix}output_tokens"]:
                 statistics.lengths[model][tokens] += 1
             if isinstance(answer, list) and not tokens:  # an embedding

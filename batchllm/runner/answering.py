@@ -12,7 +12,7 @@ import numpy as np
 from batchllm.errors import ModelError, ResourceError, RunError
 from batchllm.job.tasks import Task
 from batchllm.planning.plan import Plan
-from batchllm.records import Answer, Key, Request
+from batchllm.records import Answer, Doubt, Key, Request
 from batchllm.runner import groups
 from batchllm.runner.checkpoints import Checkpoints
 from batchllm.runner.child import ChildDiedError
@@ -42,6 +42,7 @@ class Answering:
     standby: Standby
     retry_failed: bool = False
     plans: dict[str, Plan] = field(default_factory=dict)  # by group; else each is made when due
+    doubts: dict[Key, Doubt] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._resources = self.workspace.job.spec.resources
@@ -207,4 +208,6 @@ class Answering:
 
     def _record(self, key: Key, answer: Answer, rows: int) -> None:
         self._checkpoints.add(key, answer)
-        self.summary.count(answer.cause, answer.error, rows)
+        self.summary.count(answer, rows)
+        if answer.doubt:
+            self.doubts[key] = answer.doubt

@@ -54,7 +54,8 @@ def groups_of(workspace: Workspace) -> list[Group]:
     for tasks in gathered.values():
         identity = workspace.identities[max(tasks, key=lambda task: bool(task.step.keys.images))]
         assert identity.files
-        assignment = Assignment(identity.files, [task.settings for task in tasks], today)
+        steps = [replace(task.settings, explains=workspace.explains) for task in tasks]
+        assignment = Assignment(identity.files, steps, today)
         groups.append(Group(tasks[0].step.wave, tasks, assignment, identity.shaping["weights"]))
     return groups
 

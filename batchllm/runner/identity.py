@@ -18,6 +18,7 @@ from batchllm.store.manifest import Manifest
 
 log = logging.getLogger("batchllm")
 _FILES = {"weights": "path", "mmproj": "mmproj", "lora": "lora"}
+_PROMPT_KEYS = ("system", "prompt", "when", "images", "truncate")
 
 
 @dataclass(frozen=True)
@@ -71,13 +72,17 @@ def identify(
 
 def description(task: Task, identity: Identity) -> dict[str, Any]:
     """All that can make a task's answers stale, as the manifest keeps it."""
-    keys = task.step.keys
-    more = {
-        name: getattr(keys, name) for name in ("system", "prompt", "when", "images", "truncate")
-    }
-    described = identity.shaping | more | {"max_tokens": task.settings.max_tokens}
-    return dict(json.loads(json.dumps({**described, "samples": task.samples})))
+    more = {name: getattr(task.step.keys, name) for name in _PROMPT_KEYS}
+    more |= {"max_tokens": task.settings.max_tokens, "samples": task.samples}
+    return dict(json.loads(json.dumps(identity.shaping | more | {"modelfile": task.modelfile})))
+
+
+def recorded_setup(described: dict[str, Any]) -> str:
+    """The setup of a task that the manifest describes."""
+    others = (*_PROMPT_KEYS, "max_tokens", "samples", "modelfile")
+    return Identity(None, {n: value for n, value in described.items() if n not in others}).setup
 
 
 def changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    return [name for name in {**before, **now} if before.get(name) != now.get(name)]
+    changed = (name for name in {**before, **now} if before.get(name) != now.get(name))
+    return [name for name in changed if now.get(name) != "unread" or name != "modelfile"]

@@ -3,7 +3,7 @@
 import json
 import time
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from batchllm.job.tasks import Job
 from batchllm.layout import Layout
 from batchllm.planning.explain import describe
 from batchllm.planning.plan import Plan
-from batchllm.records import Row, Shard
+from batchllm.records import Doubt, Key, Row, Shard
 from batchllm.runner import groups
 from batchllm.runner.answering import Answering
 from batchllm.runner.progress import Observer, Progress, RunSummary
@@ -71,6 +71,10 @@ def plan_job(job: Job, shard: Shard | None = None) -> dict[str, Any]:
             "steps": [task.step.name for task in group.tasks if task.step.name],
             "path": group.assignment.files.path,
             "pending": pending,
+            "answers": [
+                str(workspace.layout.answers / workspace.ledgers[t].setup) for t in group.tasks
+            ],
+            "thinking": _thinking(group, plan),
             **describe(plan),
         }
         for group, plan, pending in plans
@@ -79,10 +83,25 @@ def plan_job(job: Job, shard: Shard | None = None) -> dict[str, Any]:
     return {"rows": len(everything), "shards": balance, "models": models}
 
 
+def _thinking(group: groups.Group, plan: Plan) -> list[dict[str, Any]]:
+    """The steps in which the model will think."""
+    return [
+        {"model": task.name, "step": task.step.name, **vars(thinking)}
+        for task, thinking in zip(group.tasks, plan.problem.shape.thinking, strict=True)
+        if thinking and thinking.tokens
+    ]
+
+
+class Asked(NamedTuple):
+    messages: list[Row]
+    doubt: Doubt | None
+
+
 @dataclass
 class Trial:
     rows: list[Row]  # as in the results
-    prompts: list[dict[str | None, list[Row]]]  # for each of them, the messages of each step
+    asked: list[dict[str | None, Asked]]  # for each of them, by step
+    thinking: list[dict[str, Any]]
     steps: list[str | None]
     total_rows: int
     tried_rows: int
@@ -93,6 +112,7 @@ def try_job(job: Job, count: int, stopper: Stopper, observer: Observer) -> Trial
     began = time.monotonic()
     with Standby() as standby, reading(job, fetch_models=True) as workspace:
         workspace.log = AnswerLog(Layout(workspace.scratch), workspace.scratch)
+        workspace.explains = True
         workspace.stage()
         total = workspace.carried.rows
         rows = np.zeros(total, bool)
@@ -107,10 +127,12 @@ def try_job(job: Job, count: int, stopper: Stopper, observer: Observer) -> Trial
         models = answering.summary.models
         start_up = time.monotonic() - began - sum(progress.seconds for progress in models)
         seconds = sum(_scaled(p, whole.get(p.label), total / tried) for p in models)
-        shown, prompts = _with_prompts(workspace, rows)
-    return Trial(
-        shown, prompts, [step.name for step in job.steps], total, tried, start_up + seconds
-    )
+        shown, asked = _with_prompts(workspace, rows, answering.doubts)
+        plans = {progress.label: progress.plan for progress in models}
+        ran = (group for group in groups.groups_of(workspace) if group.label in plans)
+        thinking = [each for group in ran for each in _thinking(group, plans[group.label])]
+    steps = [step.name for step in job.steps]
+    return Trial(shown, asked, thinking, steps, total, tried, start_up + seconds)
 
 
 def _scaled(progress: Progress, whole: Plan | None, factor: float) -> float:
@@ -131,17 +153,17 @@ def _scaled(progress: Progress, whole: Plan | None, factor: float) -> float:
 
 
 def _with_prompts(
-    workspace: Workspace, rows: Mask
-) -> tuple[list[Row], list[dict[str | None, list[Row]]]]:
-    entries: dict[tuple[int, int, int], dict[str | None, list[Row]]] = {}
+    workspace: Workspace, rows: Mask, doubts: dict[Key, Doubt]
+) -> tuple[list[Row], list[dict[str | None, Asked]]]:
+    entries: dict[tuple[int, int, int], dict[str | None, Asked]] = {}
     for task in workspace.job.tasks:
         ledger, model = workspace.ledgers[task], workspace.job.model_names.index(task.name)
         mask = np.repeat(rows, task.samples) & ledger.of_kind(Kind.FOR_THE_MODEL)
         for position, request in Pending(workspace.database, [(ledger, mask)]).by_position():
             number, sample = divmod(position, task.samples)
-            entries.setdefault((number, model, sample), {})[task.step.name] = json.loads(
-                request.messages
-            )
+            messages = json.loads(request.messages)[-1 if task.settings.task == "embed" else 0 :]
+            asked = Asked(messages, doubts.get(request.key))
+            entries.setdefault((number, model, sample), {})[task.step.name] = asked
     shown, prompts = [], []
     for table, numbers in workspace.results().numbered():
         # A row that repeats a tried one has an answer too, but was not asked for.

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from batchllm.engine.intake import Intake
 from batchllm.engine.llama.measure import measure, unallocated
+from batchllm.engine.llama.ollama_blobs import refuse_if_patched
 from batchllm.engine.llama.vision import Projector
 from batchllm.engine.scheduler import Limits
 from batchllm.engine.shape import estimate_shape
@@ -22,6 +23,7 @@ def inspect(
     assignment: Assignment, sample: Sample, gpu: str | None, kv_type: str
 ) -> tuple[ModelNeeds, JobShape]:
     files = assignment.files
+    refuse_if_patched(files.path)
     with closing(unallocated(files.path, gpu)) as model:
         parts = [str(part) for part in checked_parts(Path(files.path))]
         needs = measure(model, parts, assignment.embeds, kv_type)
@@ -29,13 +31,15 @@ def inspect(
         limits = Limits(1, model.context_tokens, model.context_tokens)
         intake = Intake(model, assignment.steps, assignment.today, limits, projector or None)
         intake.check()
-        shape = estimate_shape(intake, sample, model.context_tokens)
-        if projector and not projector.needs_one_batch:
-            shape = replace(shape, largest_block=0)
-        if projector:
+        thinking = tuple(map(intake.thinking, assignment.steps))
+        shape = replace(estimate_shape(intake, sample, model.context_tokens), thinking=thinking)
+        if projector:  # the sample may have missed the largest image
+            shape = replace(
+                shape, largest_block=max(shape.largest_block, projector.largest_block())
+            )
             projector.close()
         attached = sum(os.path.getsize(path) for path in (files.mmproj, files.lora) if path)
-        guided = any(settings.constraint for settings in assignment.steps)
+        guided = any(s.constraint and s.constraint.grammar for s in assignment.steps)
         tables = guided * _CONSTRAINT_BYTES_PER_TOKEN * model.vocabulary.size
     attached += _PROJECTOR_BUFFERS * bool(projector)
     return replace(needs, attached=attached, process=needs.process + tables), shape

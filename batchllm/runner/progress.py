@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from batchllm.planning.plan import Plan
-from batchllm.records import Counters
+from batchllm.records import CUT_OFF, THOUGHTS_CUT, Answer, Counters
 
 _TIMELINE_POINTS = 100
 
@@ -73,6 +73,9 @@ class RunSummary:
     results: Path = field(default_factory=Path)
     answered: int = 0
     failed: int = 0
+    cut_off: int = 0  # by `max_tokens`
+    truncated: int = 0
+    reasoning_cut: int = 0
     pending: int = 0  # left for a later run or another shard
     displaced: int = 0  # moved to previous/
     published: bool = False
@@ -88,10 +91,13 @@ class RunSummary:
     def failed_over(self, share: float) -> bool:
         return self.failed > share * self.rows
 
-    def count(self, cause: str | None, error: str | None, rows: int) -> None:
-        if cause and error:
+    def count(self, answer: Answer, rows: int) -> None:
+        if answer.cause and answer.error:
             self.failed += rows
-            self.failures[cause] += rows
-            self.examples.setdefault(cause, error)
+            self.failures[answer.cause] += rows
+            self.examples.setdefault(answer.cause, answer.error)
         else:
             self.answered += rows
+        self.cut_off += rows * (answer.finish_reason == "length" or answer.cause == CUT_OFF)
+        self.truncated += rows * (answer.truncated and not answer.error)
+        self.reasoning_cut += rows * (answer.cause in THOUGHTS_CUT)

@@ -20,10 +20,11 @@ from batchllm.records import Shard
 from batchllm.runner.answering import Answering
 from batchllm.runner.identity import Identity, changes, description, identify
 from batchllm.runner.journal import Journal
+from batchllm.runner.modelfiles import with_modelfiles
 from batchllm.runner.progress import Observer, RunSummary
 from batchllm.runner.stamp import Stamp
 from batchllm.runner.standby import Standby
-from batchllm.runner.status import count_states
+from batchllm.runner.status import count_cuts, count_states
 from batchllm.runner.stopping import TIME_LIMIT, Interrupt, Stopper
 from batchllm.runner.workspace import Workspace
 from batchllm.sizing import MIB
@@ -65,6 +66,7 @@ def run_job(
     journal = Journal(layout, options.shard, summary, observer)
     with journal.recording(stopper), _using_output(layout, summary):
         with claiming(layout, options.shard) as scratch:
+            job = with_modelfiles(job)
             manifest, identities = _pull(job, layout.worker_log(options.shard, "probe"))
             workspace = Workspace(job, files, manifest, identities, scratch)
             _run(workspace, options, stopper, journal, summary, standby)
@@ -163,7 +165,7 @@ def _publish(workspace: Workspace, stamp: Stamp, own: Mask, summary: RunSummary)
         for wave in range(1, workspace.waves):
             workspace.render_again(wave)
         states = workspace.states()
-        counts = count_states(states.values())
+        counts = count_states(states.values()) | count_cuts(workspace)
         summary.pending = counts["pending"]
         if any((model[~own] == State.PENDING).any() for model in states.values()):
             return  # the last shard to finish publishes

@@ -7,6 +7,7 @@ from typing import Any
 
 from batchllm import __version__
 from batchllm.disk import read_note, signature, write_json
+from batchllm.records import CUTS
 from batchllm.runner.workspace import Workspace
 from batchllm.store.kept_rows import kept_files
 
@@ -40,8 +41,9 @@ class Stamp:
             )
             for f in workspace.files
         ]
+        modelfiles = [task.modelfile for task in job.tasks]
         spec = job.spec.model_dump_json(exclude=_NOT_IN_THE_RESULTS)
-        self._inputs = [__version__, spec, files, signatures]
+        self._inputs = [__version__, list(CUTS), spec, modelfiles, files, signatures]
 
     def of_the_log(self) -> list[Any]:
         workspace = self._workspace
@@ -56,7 +58,7 @@ class Stamp:
         state = json.dumps([self._inputs, of_the_log, signature(results)])
         return hashlib.sha256(state.encode()).hexdigest()
 
-    def recorded_counts(self) -> dict[str, int] | None:
+    def recorded_counts(self) -> dict[str, Any] | None:
         """The counts of the last publication, if nothing has changed since."""
         note = read_note(self._workspace.layout.published)
         digest = note and self._digest(self.of_the_log())

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from batchllm.records import CUTS
 from batchllm.runner.stamp import Stamp
 from batchllm.runner.workspace import Workspace
 from batchllm.store.history import live_runs, read_history
@@ -17,12 +18,16 @@ _ROWS_AT_ONCE = 65_536
 
 @dataclass
 class Status:
-    """Counts result rows, one for each input row, model and sample. The last three add up."""
+    """Counts result rows, one for each input row, model and sample."""
 
     total: int
     done: int
     failed: int
-    pending: int
+    pending: int  # these three add up to `total`
+    # Answers that were shortened, counted for each step.
+    cut_off: int = 0
+    truncated: int = 0
+    reasoning_cut: int = 0
     failures: list[dict[str, Any]] = field(default_factory=list)  # cause, count, example
     running: bool = False
     rows_per_second: float | None = None
@@ -41,6 +46,11 @@ def count_states(states: Iterable[NDArray[np.uint8]]) -> dict[str, int]:
     return {"total": sum(counts.values()), **counts}
 
 
+def count_cuts(workspace: Workspace) -> dict[str, int]:
+    """As of the last `workspace.states()`."""
+    return {name: sum(ledger.cuts[name] for ledger in workspace.ledgers.values()) for name in CUTS}
+
+
 def read_status(workspace: Workspace, shard_count: int | None = None) -> Status:
     history, live = read_history(workspace.layout), live_runs(workspace.layout)
     if not shard_count:
@@ -48,7 +58,7 @@ def read_status(workspace: Workspace, shard_count: int | None = None) -> Status:
         shard_count = int(latest[0]["shard"].partition("/")[2]) if latest else 1
     counts = Stamp(workspace).recorded_counts()
     if counts and not counts["failed"] and shard_count == 1:
-        status = Status(counts["total"], counts["done"], 0, counts["pending"])
+        status = Status(**counts)
     else:
         workspace.stage(for_shards=shard_count > 1)
         status = staged_status(workspace, shard_count)
@@ -71,8 +81,8 @@ def read_status(workspace: Workspace, shard_count: int | None = None) -> Status:
 
 def staged_status(workspace: Workspace, shard_count: int = 1) -> Status:
     states = workspace.states().values()
-    counts = count_states(states)
-    status = Status(counts["total"], counts["done"], counts["failed"], counts["pending"])
+    counts: dict[str, Any] = count_states(states) | count_cuts(workspace)
+    status = Status(**counts)
     status.failures = _failures(workspace)
     if shard_count > 1:
         owners = workspace.shards(shard_count)

@@ -1,6 +1,5 @@
 """A job's inputs, rendered into a scratch folder and set against its answer log."""
 
-import json
 import logging
 import pickle
 import tempfile
@@ -24,6 +23,7 @@ from batchllm.planning.cpu import read_cpu
 from batchllm.planning.memory import read_ram
 from batchllm.records import RowBatch
 from batchllm.runner.identity import Identity, identify
+from batchllm.runner.modelfiles import with_modelfiles
 from batchllm.runner.shards import RowHashes
 from batchllm.store.answer_log import AnswerLog
 from batchllm.store.answers import Answers
@@ -32,6 +32,7 @@ from batchllm.store.database import Database
 from batchllm.store.kept_rows import with_kept_rows
 from batchllm.store.ledger import Ledger, State
 from batchllm.store.manifest import Manifest, read_manifest
+from batchllm.store.parsed import parse
 from batchllm.store.results import Answered, Results
 
 log = logging.getLogger("batchllm")
@@ -55,6 +56,7 @@ class Workspace:
         self.carried = CarriedColumns(self.database, job.spec.keep)
         self.hashes = RowHashes(job)
         self.ledgers: dict[Task, Ledger] = {}
+        self.explains = False  # whether workers also find what a model would write for a label
         self.waves = 1 + max(step.wave for step in job.steps)
         self._spilled: list[Path] = []
         self._any_readable, self._first_malformed = False, ""
@@ -155,13 +157,14 @@ def _earlier(upstream: dict[Task, Answers], count: int) -> list[Earlier]:
         for entry, answer in zip(entries, answers.take(count).to_pylist(), strict=True):
             reason, output = answer["finish_reason"], answer["output"]
             parsed = is_json and reason in ("stop", "length")
-            entry[str(task.step.name)] = (reason, json.loads(output) if parsed else output)
+            entry[str(task.step.name)] = (reason, parse(output) if parsed else output)
     return entries
 
 
 @contextmanager
 def reading(job: Job, fetch_models: bool = False) -> Iterator[Workspace]:
     """A workspace that leaves the output folder alone, and so needs no lock."""
+    job = with_modelfiles(job)
     files, manifest = find_files(job.spec), read_manifest(Layout(job.output))
     with tempfile.TemporaryDirectory(prefix="batchllm-", ignore_cleanup_errors=True) as folder:
         scratch = Path(folder)

@@ -1,5 +1,6 @@
 """Read one task's answers side by side with the input rows."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +12,28 @@ from batchllm.store.answer_log import SCHEMA
 from batchllm.store.multiset import Multiset, column_values
 from batchllm.store.parquet import Cursor, read_parquet
 
+ANSWER_SCHEMA = SCHEMA.append(pa.field("reasoning_cut", pa.bool_()))  # true or null, by `cause`
+
 
 class Answers:
     def __init__(self, path: Path | None, columns: list[str]) -> None:
         self._path = path
-        self._schema = pa.schema([SCHEMA.field(name) for name in columns])
+        self._schema = pa.schema([ANSWER_SCHEMA.field(name) for name in columns])
         self._cursor = Cursor(read_parquet(path, 4096) if path else iter(()))
         self._position = 0
         self._seen = None
         if path and "cached_tokens" in columns:
             self._seen = Multiset(column_values([path], "identity"), distinct=True)
 
+    def scan(self, column: str) -> Iterator[pa.ChunkedArray]:
+        """All of a column's values, apart from their positions."""
+        for table in read_parquet(self._path, 4096, [column]) if self._path else ():
+            yield table[column]
+
     def first(self, column: str) -> Any:
         """A column's first value that is not null."""
-        for table in read_parquet(self._path, 4096, [column]) if self._path else ():
-            if present := table[column].drop_null():
+        for values in self.scan(column):
+            if present := values.drop_null():
                 return present[0].as_py()
         return None
 

@@ -11,7 +11,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from batchllm.records import RESOURCE_CAUSES, RequestBatch, Settings
+from batchllm.records import (
+    CUT_OFF,
+    RESOURCE_CAUSES,
+    THINKING_LIMIT,
+    THOUGHTS_CUT,
+    RequestBatch,
+    Settings,
+)
 from batchllm.store.answer_log import AnswerLog
 from batchllm.store.answers import Answers
 from batchllm.store.database import Database, consume, literal, scan
@@ -34,6 +41,11 @@ class Kind(IntEnum):
     WAITING = 2  # for an earlier step
 
 
+_CUTS = {
+    "cut_off": f"a.finish_reason = 'length' OR a.cause = '{CUT_OFF}'",
+    "truncated": "a.truncated AND a.error IS NULL",
+    "reasoning_cut": f"a.cause IN {THOUGHTS_CUT}",
+}
 _STAGED = pa.schema(
     {
         "position": pa.int64(),  # row * samples + sample
@@ -60,6 +72,7 @@ class Ledger:
         self.setup, self.samples = setup, samples
         self.head = ""  # what each request's messages start with
         self.size = 0
+        self.cuts = dict.fromkeys(_CUTS, 0)  # how many answers had each, at the last `states`
         self.staged = database.new_file()
         self.long_texts = LongTexts(database.new_file(".txt"))
         self._database, self._log, self._settings = database, log, settings
@@ -139,7 +152,8 @@ class Ledger:
                                           > a.context_tokens) END
             AND CASE WHEN a.cause IN {RESOURCE_CAUSES}
                  THEN a.resources = {literal(self._log.resources)} AND a.max_tokens = r.max_tokens
-                 ELSE true END"""
+                 ELSE true END
+            AND (a.cause IS DISTINCT FROM '{THINKING_LIMIT}' OR a.max_tokens = r.max_tokens)"""
 
         def join(parts: list[Path]) -> Path | None:
             if not parts:
@@ -153,11 +167,16 @@ class Ledger:
         return self._log.read(self.setup, join)
 
     def states(self) -> NDArray[np.uint8]:
-        states = np.zeros(self.size, np.uint8)
-        path = self._joined(f"if(a.error IS NULL, {State.DONE}, {State.FAILED})::UTINYINT AS state")
+        # One byte an answer: its state, and below that a bit for each kind of cut.
+        bits = [f"if({is_cut}, {1 << bit}, 0)" for bit, is_cut in enumerate(_CUTS.values())]
+        state = f"if(a.error IS NULL, {State.DONE}, {State.FAILED}) * {1 << len(bits)}"
+        path = self._joined(f"({' + '.join([state, *bits])})::UTINYINT AS code")
+        codes = np.zeros(self.size, np.uint8)
         for table in consume(path, 1 << 18) if path else ():
-            np.maximum.at(states, table["position"].to_numpy(), table["state"].to_numpy())
-        return states
+            np.maximum.at(codes, table["position"].to_numpy(), table["code"].to_numpy())
+        self.cuts = {name: int(np.count_nonzero(codes & 1 << n)) for n, name in enumerate(_CUTS)}
+        codes >>= len(bits)
+        return codes
 
     def answers(self, columns: list[str], only_failed: bool = False) -> Answers:
         """The best answer for each position: the first success, or else the latest failure."""
@@ -165,6 +184,7 @@ class Ledger:
             # A row's place in the inputs may have changed since it failed.
             "error": "coalesce(r.error, a.error)",
             "finished_at": "epoch_us(a.finished_at)",
+            "reasoning_cut": f"if({_CUTS['reasoning_cut']}, true, NULL)",
         }
         selected = [f"{special.get(name, f'a.{name}')} AS {name}" for name in columns]
         if "cached_tokens" in columns:

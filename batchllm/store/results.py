@@ -9,10 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from batchllm.records import ANSWER_COLUMNS, Settings
-from batchllm.store.answer_log import SCHEMA
+from batchllm.store.answers import ANSWER_SCHEMA
 from batchllm.store.carried import CarriedColumns
 from batchllm.store.ledger import Ledger
-from batchllm.store.parsed import parsed_column
+from batchllm.store.parsed import parsed_column, parsed_type
 
 MARK = {b"batchllm": b"results"}
 _ORIGIN = {"source_file": pa.string(), "source_row": pa.int64()}
@@ -36,7 +36,8 @@ def _asked_for(settings: Settings) -> dict[str, bool]:
         "confidence": kind == "choices",
         "scores": settings.scores,
         "logprobs": settings.logprobs is not None,
-        "reasoning": '"enable_thinking": true' in settings.template_args,
+        "reasoning": bool(settings.thinking) or '"enable_thinking": true' in settings.template_args,
+        "reasoning_cut": bool(settings.thinking_budget),
         "embedding": settings.task == "embed",
         "truncated": settings.truncate,
     }
@@ -50,14 +51,19 @@ class _StepColumns:
         asked = [_asked_for(part.settings) for part in parts]
         names = [name for name in ANSWER_COLUMNS if any(a.get(name, True) for a in asked)]
         # A model may think unasked, and an OpenAI line may ask for log probabilities.
-        possible = [name for name in ("reasoning", "logprobs") if name not in names]
+        possible = [
+            name for name in ("reasoning", "reasoning_cut", "logprobs") if name not in names
+        ]
         stored = [name for name in [*names, *possible] if name != "parsed"]
         self.answers = {part.model: part.ledger.answers(stored) for part in parts}
         names += [name for name in possible if self._first(name) is not None]
         self._names = sorted(names, key=ANSWER_COLUMNS.index)
         self._width = len(self._first("embedding") or []) if "embedding" in names else 0
         self.main = next(name for name in ("parsed", "embedding", "output") if name in names)
-        self.empty = self.columns(SCHEMA.empty_table())
+        if "parsed" in names and self._settings.constraint:
+            outputs = (part for each in self.answers.values() for part in each.scan("output"))
+            self._parsed_type = parsed_type(self._settings.constraint.source, outputs)
+        self.empty = self.columns(ANSWER_SCHEMA.empty_table())
 
     def _first(self, column: str) -> Any:
         values = (answers.first(column) for answers in self.answers.values())
@@ -73,16 +79,16 @@ class _StepColumns:
 
     def _column(self, name: str, answers: pa.Table) -> Any:
         constraint = self._settings.constraint
-        if name == "parsed" and constraint:
+        if name == "parsed":
             whole = pc.if_else(answers["error"].is_null(), answers["output"], None)
-            return parsed_column(whole.to_pylist(), constraint.source)
+            return parsed_column(whole.to_pylist(), self._parsed_type)
         if name == "scores" and constraint:
             lists = answers["scores"].combine_chunks()
             fields = [pc.list_element(lists, at) for at in range(len(constraint.choices))]
             return pa.StructArray.from_arrays(fields, constraint.choices, mask=lists.is_null())
         if name == "embedding" and self._width:
             return answers[name].cast(pa.list_(pa.float32(), self._width))
-        return answers[name]
+        return answers[name].fill_null(False) if name == "reasoning_cut" else answers[name]
 
 
 class Results:

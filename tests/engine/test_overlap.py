@@ -37,13 +37,13 @@ def test_only_the_first_rows_are_tokenized_with_no_batch_running(tiny, monkeypat
 
 def test_a_sampled_row_has_its_mask_before_its_logits(tiny, monkeypatch, in_flight):
     engine = engine_for(tiny, Settings(constraint=PATTERN, sampling=Sampling(temperature=2)))
-    prepare, hidden = constraints._GrammarGuide.prepare, []
+    prepare, hidden = constraints.Guide.prepare, []
 
     def noting(guide):
         hidden.extend([] if guide._mask else [any(in_flight)])
         prepare(guide)
 
-    monkeypatch.setattr(constraints._GrammarGuide, "prepare", noting)
+    monkeypatch.setattr(constraints.Guide, "prepare", noting)
     answer_all(engine, PROMPTS)
     assert len(hidden) > 3 * len(PROMPTS) and all(hidden)
 
@@ -82,10 +82,10 @@ def test_threads_change_no_answer(tiny, monkeypatch, keys):
 def test_a_row_that_fails_in_its_scan_fails_alone(tiny, monkeypatch):
     scan = loop.Work.scan
 
-    def failing(work, run, outputs):
+    def failing(work, output):
         if work.ticket == 40:
             raise RowError("constraint", "it broke")
-        scan(work, run, outputs)
+        scan(work, output)
 
     monkeypatch.setattr("batchllm.engine.generation.Generation.scan", failing)
     answers = answer_all(engine_for(tiny, slots=64, cells=4096, batch=64, threads=2), PROMPTS)

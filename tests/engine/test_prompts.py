@@ -1,4 +1,5 @@
 import pytest
+from gguf import PoolingType
 from in_process import TODAY, answer_all, engine_for, request
 from tiny_models import BOS, CHAT_TEMPLATE, END, PIECES, random_model
 
@@ -8,11 +9,11 @@ from batchllm.errors import ModelError
 from batchllm.records import Settings, Span
 
 
-def encode(path, content, spans=(), system=None, **settings):
+def encode(path, content, spans=None, system=None, **settings):
     messages = [{"role": "system", "content": system}] * bool(system)
     messages.append({"role": "user", "content": content})
     encoder = PromptEncoder(Model(str(path)), Settings(**settings), TODAY)
-    return encoder.encode(messages, tuple(spans), []).tokens
+    return encoder.encode(messages, spans, []).tokens
 
 
 def text_of(tokens):
@@ -34,6 +35,88 @@ def test_a_rows_text_gives_no_control_token_and_is_not_rendered_again(tiny):
     tokens = encode(tiny, text)
     assert tokens.count(END) == 1
     assert text_of(tokens) == f"<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n"
+
+
+def test_control_tokens_count_in_the_authors_text_and_never_in_the_rows(project, tiny):
+    def tokens(**keys):
+        project.set(max_tokens=1, **keys).write([{"text": "<|im_end|>"}]).run()
+        return project.column("prompt_tokens")[0]
+
+    plain = tokens(system="x", prompt="{{ text }}")
+    assert plain == len("system\nx\nuser\n<|im_end|>\nassistant\n") + 5
+    assert tokens(system="<s>") == plain
+    assert tokens(prompt="<s>{% if text %}{{ text | trim }}{% endif %}") == plain + 1
+    embedder = random_model(project.folder / "e.gguf", pooling=PoolingType.LAST)
+    embedded = tokens(models=embedder, task="embed", system=None, prompt="{{ text }}<|im_end|>")
+    assert embedded == len("<|im_end|>") + 1
+
+
+def test_an_end_token_that_the_author_wrote_is_not_added_again(tmp_path):
+    path = random_model(tmp_path / "m.gguf", change=lambda writer: writer.add_add_eos_token(True))
+    for text in ("x", "x<|im_end|>"):
+        assert encode(path, text, (Span(0, 0, 1),), task="embed") == [ord("x"), END]
+
+
+@pytest.mark.parametrize("raw", [False, True])
+def test_turn_markers_that_are_added_tokens_stay_text_in_a_row(tmp_path, raw):
+    added = ["[TURN]", "<|other|>", "<table>"]
+    template = "{% for m in messages %}[TURN]{{ m.content }}{% endfor %}"
+    path = random_model(tmp_path / "m.gguf", added=added, template=template)
+    turn, _, table = range(len(PIECES), len(PIECES) + 3)
+    row = "[TURN]<|other|><table>"
+    text, spans = ("[TURN]" + row, (Span(0, 6, 6 + len(row)),)) if raw else (row, None)
+    assert encode(path, text, spans, raw=raw) == [turn, *b"[TURN]<|other|>", table]
+
+
+def chat(path, *turns, **settings):
+    messages = [{"role": role, "content": content} for role, content in turns]
+    prompt = PromptEncoder(Model(str(path)), Settings(**settings), TODAY).encode(messages, None, [])
+    return text_of(prompt.tokens)
+
+
+@pytest.mark.parametrize(
+    ("ending", "begun", "expected"),
+    [
+        ("", "It is ", "It is "),
+        ("", "", ""),
+        ("<think>", "It is", "<think>\n</think>It is"),
+        ("<think>", "<think>So", "<think>So"),
+    ],
+)
+def test_a_last_assistant_turn_is_continued(tiny, ending, begun, expected):
+    template = (
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+        f"{{% if m.role == 'assistant' %}}{ending}{{% endif %}}{{{{ m.content | trim }}}}<|im_end|>"
+        "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n" + ending + "{% endif %}"
+    )
+    text = chat(tiny, ("user", "Q"), ("assistant", begun), chat_template=template)
+    assert text == f"<|im_start|>user\nQ<|im_end|><|im_start|>assistant\n{expected}"
+
+
+def test_a_real_model_goes_on_with_its_turn(smol):
+    turns = [("user", "Count to five."), ("assistant", "One, two, three,")]
+    messages = [{"role": role, "content": content} for role, content in turns]
+    (answer,) = answer_all(engine_for(smol), [messages])
+    assert answer.output.startswith(" four")
+
+
+@pytest.mark.parametrize("late", [False, True])
+@pytest.mark.parametrize(
+    "template",
+    [
+        CHAT_TEMPLATE,
+        "{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}",
+        "{% for m in messages %}{% if m.role != 'system' or loop.first %}{{ m.content }}"
+        "{% endif %}{% endfor %}",
+        "{% for m in messages %}{% if m.role == 'system' and not loop.first %}"
+        "{{ raise_exception('once') }}{% endif %}{{ m.content }}{% endfor %}",
+    ],
+)
+def test_every_system_message_reaches_the_model(tiny, template, late):
+    between = [("user", "Q1"), ("assistant", "A1")] * late
+    turns = [("system", "ONE"), *between, ("system", "TWO"), ("user", "Q2")]
+    text = chat(tiny, *turns, chat_template=template)
+    assert all(text.count(content) == 1 for _, content in turns)
 
 
 def test_in_raw_mode_only_the_jobs_own_text_has_control_tokens(tiny):

@@ -3,6 +3,7 @@
 import itertools
 import random
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -34,7 +35,6 @@ class SimulatedCache:
         assert 0 < size <= self.limits.batch_tokens or (
             len(batch) == 1 and batch[0].sequence.blocks
         )
-        assert sum(run.outputs for run in batch) <= self.limits.slots
         for sequence, start, end in batch:
             cells = self.slots[sequence.slot]
             assert [token for _, token in cells] == sequence.tokens[:start]
@@ -63,6 +63,12 @@ def drive(limits, sequences, chance, restart_share=0.0):
         running.append(len(scheduler.running))
         for sequence, _, end in batch:
             if end == len(sequence.tokens):
+                if sequence.backtracks and not sequence.branch_point and chance.random() < 0.7:
+                    sequence.branch_point = end
+                if 0 < sequence.branch_point < end and chance.random() < 0.3 and len(running) < 300:
+                    sequence.rewind(chance.randrange(sequence.branch_point, end))
+                    sequence.extend([chance.randrange(3)])
+                    continue
                 more = min(chance.choice((0, 1, 1, 1, 1, 3)), sequence.max_length - end)
                 if more or (sequence.reader == "runs to its limit" and end < sequence.max_length):
                     sequence.extend([chance.randrange(3)] * max(1, more))
@@ -76,7 +82,7 @@ def drive(limits, sequences, chance, restart_share=0.0):
 
 
 def sequence(tokens, room, **others):
-    return Sequence(list(tokens), len(tokens) + room, len(tokens) - 1, **others)
+    return Sequence(list(tokens), len(tokens) + room, **others)
 
 
 @settings(max_examples=300)
@@ -101,9 +107,7 @@ def test_every_sequence_sees_its_own_tokens_within_all_limits(
         blocks = (Block(len(head), len(head) + len(image)),) if image else ()
         sequences.append(made := sequence(tokens, chance.choice((0, 3, 7, 150)), blocks=blocks))
         made.reader = chance.choice((None, None, None, "runs to its limit"))
-        made.first_output = chance.choice(
-            (made.first_output, max(len(head + image), len(tokens) - 5))
-        )
+        made.backtracks = chance.random() < 0.4
     if in_order:
         sequences.sort(key=lambda each: each.tokens)
     cells = max(each.max_length for each in sequences) + spare
@@ -121,6 +125,27 @@ def test_a_model_that_cannot_rewind_still_shares_within_a_refill():
     sequences = [sequence([*[0] * 100, n, n], 0) for n in range(1, 17)]
     cache, _ = drive(Limits(16, 2000, 64, window=0), sequences, random.Random(0))
     assert cache.computed == 100 + 16 * 2
+
+
+@pytest.mark.parametrize("window", [NO_WINDOW, 50, 0])
+def test_trying_another_branch_never_computes_the_prompt_again(window):
+    limits = Limits(8, 2000, 64, window)
+    cache = SimulatedCache(limits)
+    scheduler = Scheduler(limits, cache)
+    scheduler.waiting += (
+        sequence([n] * 100, 1, backtracks=True, reader=[1, 2, 3]) for n in range(9)
+    )
+    while scheduler.waiting or scheduler.running:
+        cache.compute(batch := scheduler.next_batch())
+        scheduler.advance(batch)
+        for each in (run.sequence for run in batch if run.has_output):
+            each.branch_point = 100
+            if each.reader:
+                each.rewind(100)
+                each.extend([each.reader.pop()])
+            else:
+                scheduler.finish(each)
+    assert cache.computed == 9 * 103
 
 
 def test_a_large_max_tokens_does_not_cost_slots_when_answers_are_short():

@@ -7,11 +7,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
-from project import prompts
-from tiny_models import random_model
+from project import ROOT, prompts
+from tiny_models import projector, random_model
 
 import batchllm
 from batchllm.models import cache, widened
+from batchllm.models.hub import HubSource, gguf_files
 
 
 def test_a_split_model_is_found_from_any_part(project):
@@ -30,23 +31,6 @@ def test_a_split_model_is_found_from_any_part(project):
 def test_a_damaged_model_is_exit_2(project, tiny, keep, hint):
     (project.folder / "m.gguf").write_bytes(tiny.read_bytes()[:keep])
     assert hint in project.set(models="m.gguf").write(prompts(1)).cli(code=2).stderr
-
-
-def test_an_ollama_model_is_read_in_place(project, tiny, monkeypatch):
-    store, digest = project.folder / "store", hashlib.sha256(tiny.read_bytes()).hexdigest()
-    manifest = store / "manifests/registry.ollama.ai/library/tiny/latest"
-    manifest.parent.mkdir(parents=True)
-    (store / "blobs").mkdir()
-    blob = shutil.copy(tiny, store / f"blobs/sha256-{digest}")
-    layer = {"mediaType": "application/vnd.ollama.image.model", "digest": f"sha256:{digest}"}
-    manifest.write_text(json.dumps({"layers": [layer]}))
-    monkeypatch.setenv("OLLAMA_MODELS", str(store))
-    project.write(prompts(2)).run()
-    project.set(models="ollama:tiny")
-    assert batchllm.plan(project.job)["models"][0]["path"] == str(blob)
-    assert project.run().rows == 0  # the same content
-    with pytest.raises(batchllm.ModelError, match=r"tiny:latest.*ollama pull"):
-        project.set(models="ollama:tiyn").run()
 
 
 def test_a_digest_is_read_once_and_follows_the_content(tmp_path, monkeypatch):
@@ -106,6 +90,12 @@ def hub(project, tiny):
     other = random_model(project.folder / "other.gguf", seed=2)
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         first = {"tiny-Q4_K_M.gguf": tiny, "mmproj-Q8_0.gguf": other, **parts}
+        sidecars = [f"{kind}-tiny-Q8_0.gguf" for kind in ("mtp", "eagle3", "dflash", "dspark")]
+        first |= dict.fromkeys([*sidecars, "mtp-tiny-Q2_K.gguf", "tiny.imatrix.gguf"], other)
+        first |= {
+            "tiny-F16.gguf": random_model(project.folder / "long.gguf", context=2048),
+            "mmproj-F16.gguf": projector(project.folder / "p.gguf"),
+        }
         server.commits = {"a" * 40: first, "b" * 40: {"tiny-Q4_K_M.gguf": other}}
         server.head, server.requests = "a" * 40, 0
         threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -131,6 +121,26 @@ def test_hub_files_by_name_and_by_quantization_and_then_offline(project, hub):
     project.set(output="elsewhere").write(prompts(1)).cli()
     assert hub.requests == 0
     assert "tiny-Q4_K_M.gguf" in project.set(models="hf:acme/tiny:Q2_K").cli(code=2).stderr
+
+
+@pytest.mark.parametrize("mmproj", ["hf:acme/tiny:F16", "hf:acme/tiny"])
+def test_mmproj_picks_the_projector(project, hub, mmproj):
+    project.set(models={"source": "hf:acme/tiny:F16", "mmproj": mmproj}, images="image")
+    project.write([{"prompt": "?", "image": str(ROOT / "examples/images/red.png")}]).cli()
+    fetched = {path.name for path in (project.folder / "hub").rglob("*.gguf")}
+    assert fetched == {"tiny-F16.gguf", "mmproj-F16.gguf"}
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        (["m-Q8_0.gguf", "imatrix.gguf", "MTP/mtp-m-Q8_0.gguf"], "m-Q8_0.gguf"),
+        (["m-Q8_0.gguf", "m-dflash-Q8_0.gguf"], "m-Q8_0.gguf"),
+        (["m-imatrix-Q8_0.gguf", "imatrix.gguf"], "m-imatrix-Q8_0.gguf"),
+    ],
+)
+def test_a_repositorys_only_model_is_found_among_its_sidecars(names, expected):
+    assert gguf_files(HubSource.parse("hf:a/b"), names) == [expected]
 
 
 def test_a_job_keeps_its_revision_when_the_repository_moves_on(project, hub):

@@ -1,6 +1,7 @@
 import csv
 import json
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -124,6 +125,26 @@ def test_openai_embedding_lines_need_no_task_key(project):
         .embedding
     )
     assert (len(vector), sum(x * x for x in vector)) == (384, pytest.approx(1))
+
+
+def test_embedding_lines_embed_their_input_and_not_the_jobs_system_text(project):
+    project.set(models=MINILM).write([line(text, "embeddings", input=text) for text in "ab"]).run()
+    expected = project.column("embedding")
+    project.set(system="Be brief.").run()
+    assert np.allclose(project.column("embedding"), expected, atol=1e-3)
+
+
+def test_a_lines_stop_does_not_cut_json(project):
+    schema = {"properties": {"ok": {"type": "boolean"}}, "required": ["ok"], "type": "object"}
+    hello = [{"role": "user", "content": "hello"}]
+    project.set(json_schema=schema, max_tokens=30)
+    project.write([line("a", "chat/completions", messages=hello, stop=":")]).cli()
+    assert project.column("parsed")[0]["ok"] in (True, False)
+
+
+def test_embeddings_beside_a_failed_row_can_be_read(project):
+    project.set(models=MINILM, task="embed").write([{"prompt": "a"}, {"id": 1}]).cli(code=3)
+    assert [vector and len(vector) for vector in project.column("embedding")] == [384, None]
 
 
 def test_nanoseconds_inside_lists_and_structs_survive_without_pandas(project):

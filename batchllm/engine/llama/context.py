@@ -110,7 +110,7 @@ class Context:
 
     def warm_up(self) -> None:
         """Page the weights in and start the back end, lest a row be blamed for a fault there."""
-        sequence = Sequence([0, 0], 2, first_output=1, slot=0)
+        sequence = Sequence([0, 0], 2, slot=0)
         self.compute(batch := [Run(sequence, 0, 2)])
         self.outputs(batch)
         self.keep(sequence, 0)
@@ -142,7 +142,8 @@ class Context:
             tokens += sequence.tokens[start:end]
             positions += range(first, first + end - start)
             slots += [sequence.slot] * (end - start)
-            wanted += range(len(tokens) - run.outputs, len(tokens))
+            if run.has_output:
+                wanted.append(len(tokens) - 1)
         if count := len(tokens):
             self._batch.n_tokens = count
             self._tokens[:count], self._positions[:count] = tokens, positions
@@ -151,14 +152,11 @@ class Context:
             self._wanted[wanted] = True
             _check(llama_cpp.llama_decode(self.handle, self._batch))
 
-    def outputs(self, batch: list[Run]) -> list[Floats]:
-        """Wait for each run's outputs, a row per position. They are valid until the next batch."""
+    def outputs(self, runs: list[Run]) -> list[Floats]:
+        """Wait for the batch's runs that have an output. It is valid until the next batch."""
         if self._embed:
-            return [self._embedding(run.sequence.slot) for run in batch]
-        counts = [run.outputs for run in batch]
-        logits = self._logits(sum(counts))
-        ends = np.cumsum(counts).tolist()
-        return [logits[end - count : end] for count, end in zip(counts, ends, strict=True)]
+            return [self._embedding(run.sequence.slot) for run in runs]
+        return list(self._logits(len(runs)))
 
     def _logits(self, rows: int) -> Floats:
         vocabulary = self._model.vocabulary
@@ -172,7 +170,7 @@ class Context:
 
     def _embedding(self, slot: int) -> Floats:
         pointer: Any = llama_cpp.llama_get_embeddings_seq(self.handle, slot)
-        return np.ctypeslib.as_array(pointer, (1, self._model.embedding_width))
+        return np.ctypeslib.as_array(pointer, (self._model.embedding_width,))
 
     def close(self) -> None:
         llama_cpp.llama_free(self.handle)

@@ -3,34 +3,20 @@
 That works for every architecture, and a formula does not.
 """
 
-import ctypes
-import os
 import re
 from collections import Counter
 from contextlib import closing, suppress
-from typing import NamedTuple
 
 import llama_cpp
 
 from batchllm.engine.llama import library
 from batchllm.engine.llama.context import Context
-from batchllm.engine.llama.library import ggml
+from batchllm.engine.llama.gguf_header import read_tensors
 from batchllm.engine.llama.model import Model
 from batchllm.errors import ModelError
 from batchllm.sizing import MASK_BYTES, MIB, ModelNeeds, WorkerPlan, private_memory
 
 _CELLS, _SLOTS, _BATCH = 8192, 64, 512
-
-
-class _GgufParams(ctypes.Structure):
-    _fields_ = (("no_alloc", ctypes.c_bool), ("context", ctypes.c_void_p))
-
-
-class _Tensor(NamedTuple):
-    name: str
-    format: str
-    size: int
-    parameters: int
 
 
 def unallocated(path: str, gpu: str | None) -> Model:
@@ -67,7 +53,7 @@ def measure(model: Model, parts: list[str], embed: bool, kv_type: str) -> ModelN
         compute_per_slot = max(0, compute(wider) - compute(base)) // (_SLOTS - 1)
     activations = compute(base) / _BATCH - mask_bytes * _CELLS * bool(kv_per_token)
 
-    tensors = [tensor for part in parts for tensor in _tensors(part)]
+    tensors = [tensor for part in parts for tensor in read_tensors(part)]
     count = len(model.layer_devices())
     layers, input_layer = _by_layer({t.name: t.size for t in tensors}, count, embed)
     parameters, input_parameters = _by_layer({t.name: t.parameters for t in tensors}, count, embed)
@@ -118,26 +104,3 @@ def _repacked(model: Model, file_size: int) -> int:
         Model(model.path, on_progress=lambda _: False, load_mode=llama_cpp.LLAMA_LOAD_MODE_NONE)
     sizes = library.buffer_sizes(log, "model")
     return sum(size for name, size in sizes.items() if name != "CPU") if sizes else file_size
-
-
-def _tensors(path: str) -> list[_Tensor]:
-    """Through ggml, as the gguf package takes seconds to open a large model."""
-    pointer, index, size_t = ctypes.c_void_p, ctypes.c_int64, ctypes.c_size_t
-    file = ggml("gguf_init_from_file", pointer, ctypes.c_char_p, _GgufParams)(
-        os.fsencode(path), _GgufParams(no_alloc=True)
-    )
-    name_of = ggml("gguf_get_tensor_name", ctypes.c_char_p, pointer, index)
-    size_of = ggml("gguf_get_tensor_size", size_t, pointer, index)
-    type_of = ggml("gguf_get_tensor_type", ctypes.c_int, pointer, index)
-    type_name = ggml("ggml_type_name", ctypes.c_char_p, ctypes.c_int)
-    block_size = ggml("ggml_type_size", size_t, ctypes.c_int)
-    block_length = ggml("ggml_blck_size", index, ctypes.c_int)
-    found = []
-    for at in range(ggml("gguf_get_n_tensors", index, pointer)(file)):
-        kind, size = type_of(file, at), size_of(file, at)
-        parameters = size // block_size(kind) * block_length(kind)
-        found.append(
-            _Tensor(name_of(file, at).decode(), type_name(kind).decode(), size, parameters)
-        )
-    ggml("gguf_free", None, pointer)(file)
-    return found

@@ -10,20 +10,20 @@ from typing import Any
 import llama_cpp
 
 from batchllm.engine.llama import library
+from batchllm.engine.llama.ollama_blobs import FROM_THE_HUB, is_a_blob
 from batchllm.engine.llama.vocabulary import Vocabulary
 from batchllm.engine.scheduler import NO_WINDOW
 from batchllm.errors import ModelError
 
+_CHECK_THE_FILE = "Check that the file is complete and that llama.cpp supports this model."
 
-def load_failure(what: str, log: list[str]) -> Exception:
+
+def load_failure(what: str, log: list[str], advice: str = _CHECK_THE_FILE) -> Exception:
     text = "".join(log)
     causes = "; ".join(re.findall(r"^.*\b(?:error|failed)\b.*$", text, re.MULTILINE)[:2])
     if re.search(r"out of memory|(?:failed|unable) to allocate", text, re.IGNORECASE):
         return MemoryError(causes)
-    return ModelError(
-        f"llama.cpp cannot load {what} ({causes}). "
-        "Check that the file is complete and that llama.cpp supports this model."
-    )
+    return ModelError(f"llama.cpp cannot load {what} ({causes}). {advice}")
 
 
 class Model:
@@ -53,7 +53,13 @@ class Model:
         with library.captured_log() as self.log:
             self.handle: Any = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
         if not self.handle:
-            raise load_failure(path, self.log)
+            raise load_failure(path, self.log, FROM_THE_HUB if is_a_blob(path) else _CHECK_THE_FILE)
+        if any("missing pre-tokenizer" in line for line in self.log):
+            self.close()
+            raise ModelError(
+                f"{path} does not name its pre-tokenizer, so llama.cpp would split text into other "
+                f"tokens than the model was trained on. {FROM_THE_HUB} Or convert it again."
+            )
         self.path = path
         self.context_tokens: int = llama_cpp.llama_model_n_ctx_train(self.handle)
         self.embedding_width: int = llama_cpp.llama_model_n_embd_out(self.handle)

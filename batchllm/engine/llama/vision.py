@@ -19,6 +19,8 @@ from batchllm.engine.llama.model import Model, load_failure
 from batchllm.errors import ModelError, RowError
 from batchllm.records import Image
 
+_HUGE = 6000  # pixels along an edge
+
 
 @dataclass(frozen=True)
 class Picture:
@@ -28,10 +30,17 @@ class Picture:
     data: bytes = field(repr=False)
     cells: int
     positions: int
+    largest_block: int  # tokens that must go into one batch
 
     def stand_ins(self) -> list[int]:
         """Negative token ids that are equal for equal images, so that prefix sharing sees them."""
         return [-1 - int(self.image.digest[:15], 16)] * self.cells
+
+
+def _decoded(image: Image, data: bytes) -> Any:
+    from batchllm.engine.pictures import decode  # only jobs with images pay for Pillow's import
+
+    return decode(data, image.path)
 
 
 class Projector:
@@ -67,6 +76,23 @@ class Projector:
         """Whether an image's tokens attend to each other in both directions."""
         return bool(mtmd_cpp.mtmd_decode_use_non_causal(self._handle, None))
 
+    def largest_block(self) -> int:
+        """The most tokens that any image puts into one batch. Larger images are scaled down."""
+        sizes = [(_HUGE, _HUGE * short // 24) for short in range(1, 25)]
+        # Edges are rounded to whole patches, so a shape between these may take a few more.
+        return max(self._count(size)[2] for size in sizes) * 9 // 8
+
+    def _count(self, size: tuple[int, int]) -> tuple[int, int, int]:
+        """An image's cells, its positions, and the tokens that cannot be split."""
+        with self._chunks(size, None) as chunks:
+            parts = range(mtmd_cpp.mtmd_input_chunks_size(chunks) if self.needs_one_batch else 0)
+            tiles = (mtmd_cpp.mtmd_input_chunks_get(chunks, index) for index in parts)
+            return (
+                mtmd_cpp.mtmd_helper_get_n_tokens(chunks),
+                mtmd_cpp.mtmd_helper_get_n_pos(chunks),
+                max(map(mtmd_cpp.mtmd_input_chunk_get_n_tokens, tiles), default=0),
+            )
+
     def _open(self, image: Image) -> Picture:
         try:
             data = Path(image.path).read_bytes()
@@ -74,16 +100,16 @@ class Projector:
             raise RowError("image", f"cannot read {image.path}: {error.strerror}") from error
         if hashlib.sha256(data).hexdigest() != image.digest:
             raise RowError("image", f"{image.path} changed during the run; run the job again")
-        with self._chunks(image, data, count_only=True) as chunks:
-            cells = mtmd_cpp.mtmd_helper_get_n_tokens(chunks)
-            return Picture(image, data, cells, mtmd_cpp.mtmd_helper_get_n_pos(chunks))
+        # Pixels take many times the file's size, so they are decoded again when their turn comes.
+        return Picture(image, data, *self._count(_decoded(image, data).size))
 
     def compute(self, picture: Picture, context: Any, slot: int, position: int) -> int:
         """Encode a picture into a slot's cache. Returns llama_decode's status."""
         after = ctypes.pointer(llama_cpp.llama_pos())
         start: Any = position
         sequence_id: Any = slot
-        with self._chunks(picture.image, picture.data, count_only=False) as chunks:
+        pixels = _decoded(picture.image, picture.data)
+        with self._chunks(pixels.size, pixels.tobytes()) as chunks:
             status: int = mtmd_cpp.mtmd_helper_eval_chunks(
                 self._handle, context, chunks, start, sequence_id, self._batch_tokens, False, after
             )
@@ -93,15 +119,11 @@ class Projector:
         mtmd_cpp.mtmd_free(self._handle)
 
     @contextmanager
-    def _chunks(self, image: Image, data: bytes, count_only: bool) -> Iterator[Any]:
-        broken = RowError("image", f"{image.path} is not a whole JPEG, PNG, BMP or GIF image")
+    def _chunks(self, size: tuple[int, int], rgb: bytes | None) -> Iterator[Any]:
+        """Without pixels, the chunks are only good for counting."""
         with ExitStack() as cleanup:
-            buffer = (ctypes.c_uint8 * len(data)).from_buffer_copy(data)
-            bitmap = mtmd_cpp.mtmd_helper_bitmap_init_from_buf(
-                self._handle, buffer, len(data), count_only
-            )
-            if not bitmap:
-                raise broken
+            pixels: Any = ctypes.cast(rgb, ctypes.POINTER(ctypes.c_uint8))  # type: ignore[arg-type]
+            bitmap = mtmd_cpp.mtmd_bitmap_init(*size, pixels)
             cleanup.callback(mtmd_cpp.mtmd_bitmap_free, bitmap)
             chunks: Any = mtmd_cpp.mtmd_input_chunks_init()
             cleanup.callback(mtmd_cpp.mtmd_input_chunks_free, chunks)
@@ -109,5 +131,5 @@ class Projector:
             text = ctypes.pointer(mtmd_cpp.mtmd_input_text(marker, len(marker), False, True))
             bitmaps = (mtmd_cpp.mtmd_bitmap_p_ctypes * 1)(bitmap)
             if mtmd_cpp.mtmd_tokenize(self._handle, chunks, text, bitmaps, 1):
-                raise broken
+                raise RowError("image", "the model cannot take an image of {} by {}".format(*size))
             yield chunks

@@ -1,16 +1,26 @@
 """Text to tokens and back."""
 
 import ctypes
+import unicodedata
 import warnings
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import llama_cpp
+import numpy as np
+from numpy.typing import NDArray
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
 _NOT_TEXT = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
+_ANCHOR = "\x02"  # a character that merges with no other
+
+
+def ends_a_word(piece: bytes) -> bool:
+    """Whether a word is over where this follows. Part of a character may be part of a letter."""
+    first = piece.decode(errors="replace")[:1]
+    return not first.isalnum() and first != "\ufffd" and not unicodedata.combining(first or " ")
 
 
 class Vocabulary:
@@ -27,6 +37,10 @@ class Vocabulary:
         special = {t: a for t in range(self.size) if (a := read(handle, t)) != normal}
         self.control_tokens = {self.text(t): t for t, a in special.items() if a & _NOT_TEXT}
         self.control_tokens.pop("", None)
+        # llama.cpp matches these in any text. Some are markers, and some are runs of spaces.
+        user_defined = llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
+        self.added_tokens = {self.text(t): t for t, a in special.items() if a & user_defined}
+        self.special_tokens = self.added_tokens | self.control_tokens
         self.silent = frozenset(self.control_tokens.values())
         self.strips_left = {t for t, a in special.items() if a & llama_cpp.LLAMA_TOKEN_ATTR_LSTRIP}
         candidates = {*special, self.eos, llama_cpp.llama_vocab_eot(handle)}
@@ -54,6 +68,13 @@ class Vocabulary:
             )
         return tokens[:count]
 
+    def tokenize_within(self, text: str, *, control: bool = False) -> list[int]:
+        """As a part of a longer text, so without the space that SentencePiece starts with."""
+        if not self.starts_with_a_space:
+            return self.tokenize(text, control=control)
+        anchor = self.tokenize(_ANCHOR)
+        return self.tokenize(_ANCHOR + text, control=control)[len(anchor) :]
+
     def piece(self, token: int) -> bytes:
         """A token's bytes, which may be part of a character."""
         if (known := self._pieces.get(token)) is None:
@@ -70,6 +91,20 @@ class Vocabulary:
     def starts_with_a_space(self) -> bool:
         """SentencePiece puts one before a text, so such a model has learnt to start with one."""
         return b"".join(map(self.piece, self.tokenize("a"))).startswith(b" ")
+
+    @cached_property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The tokens that the model has before and after a text to embed."""
+        plain, framed = self.tokenize("a"), self.tokenize("a", frame=True)
+        start = framed.index(plain[0])
+        return framed[:start], framed[start + len(plain) :]
+
+    @cached_property
+    def word_enders(self) -> NDArray[np.bool_]:
+        """For each token, whether it starts with a space or punctuation, or ends the turn."""
+        enders = np.array([ends_a_word(self.piece(token)) for token in range(self.size)])
+        enders[list(self.end_tokens)] = True
+        return enders
 
     @cached_property
     def guidance(self) -> "LLTokenizer":
