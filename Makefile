@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO := examples/quickstart
 
-.PHONY: demo test test-vision lint docs check-package
+.PHONY: demo test test-vision test-lowest lint docs check-package
 
 demo: .venv/installed
 	@if $(BIN)/batchllm doctor | grep -q 'PROBLEM *GPU'; then \
@@ -18,6 +18,9 @@ test: .venv/installed-dev
 # Converting SmolVLM needs PyTorch, which gets an environment of its own.
 test-vision: .venv/installed-dev .venv-torch/installed
 	$(BIN)/pytest -m vision
+
+test-lowest: .venv/installed
+	.ci/check-lowest $(BIN)/python
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
