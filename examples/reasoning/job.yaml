@@ -1,7 +1,6 @@
 # The thoughts go to `reasoning`, and `choices` applies to the answer after them.
-models:
-  - source: hf:unsloth/Qwen3-0.6B-GGUF:Q8_0
-    template_args: {enable_thinking: true}
+models: hf:unsloth/Qwen3-0.6B-GGUF:Q8_0
+thinking: 1500  # the most tokens to think for; or true, or false
 inputs: questions.txt
 output: results
 choices: ["yes", "no"]
