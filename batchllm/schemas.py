@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
@@ -18,7 +19,10 @@ _ONE_OR_MANY = ("items", "prefixItems", "additionalProperties", "allOf", "anyOf"
 def referred_to(schema: Schema, root: Schema) -> Any:
     """What a schema's `$ref` points to, if that is a path within the same document."""
     reference = schema.get("$ref")
-    if not isinstance(reference, str) or reference.partition("/")[0] != "#":
+    if not isinstance(reference, str):
+        return None
+    reference = reference.removeprefix(root.get("$id", ""))
+    if reference.partition("/")[0] != "#":
         return None
     target: Any = root
     for part in reference.split("/")[1:]:
@@ -49,6 +53,8 @@ def validator_for(source: str) -> Validator:
     import jsonschema_rs
 
     schema = json.loads(source)
+    with suppress(AttributeError):  # no schema, as the validator will say
+        _spell_out_numbered_keys(schema)
     try:
         return jsonschema_rs.validator_for(schema, validate_formats=False, offline=True)
     except (ValueError, jsonschema_rs.ReferencingError) as error:
@@ -61,6 +67,15 @@ def validator_for(source: str) -> Validator:
         except (ValueError, jsonschema_rs.ReferencingError):
             continue
     raise ValueError(describe(problem))
+
+
+def _spell_out_numbered_keys(root: Schema) -> None:
+    """pydantic lists the keys of a `dict[IntEnum, ...]` as numbers, which no JSON key is."""
+    for node in walk(root):
+        if isinstance(names := node.get("propertyNames"), dict):
+            listed = (referred_to(names, root) or names).get("enum", [])
+            if any(not isinstance(name, str) for name in listed):
+                node["propertyNames"] = {"enum": list(map(str, listed))}
 
 
 def describe(error: Exception) -> str:

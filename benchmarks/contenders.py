@@ -74,14 +74,14 @@ def _bodies(workload: Workload) -> list[dict]:
     return bodies
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
 
 
 @contextmanager
-def _serving(command: list, env: dict | None = None):
+def serving(command: list, env: dict | None = None):
     with tempfile.TemporaryFile() as log:
         server = subprocess.Popen(
             command, stdout=log, stderr=log, env={**os.environ, **(env or {})}
@@ -131,7 +131,7 @@ def run_server(workload: Workload, model: dict, binary: Path, flags: str, contex
     slots = int(words[words.index("-np") + 1])
     embeds = workload.settings.get("task") == "embed"
     threads = str(len(os.sched_getaffinity(0)))
-    port = _free_port()
+    port = free_port()
     command = [binary, "-m", model["source"], "--host", "127.0.0.1", "--port", str(port)]
     command += ["-t", threads, "-c", str(slots * context), "--threads-http", str(slots + 8), *words]
     command += ["--embeddings"] * embeds + (
@@ -147,7 +147,7 @@ def run_server(workload: Workload, model: dict, binary: Path, flags: str, contex
         requests = [{"input": [body["input"] for body in requests[n : n + slots]]} for n in starts]
     path = "/v1/embeddings" if embeds else "/v1/chat/completions"
     started = time.perf_counter()
-    with _serving(command) as server:
+    with serving(command) as server:
         base = f"http://127.0.0.1:{port}"
         replies = asyncio.run(_ask(server, base, "/health", path, requests, slots + 4))
         seconds = time.perf_counter() - started
@@ -172,10 +172,10 @@ def run_ollama(workload: Workload, model: dict, binary: Path, context: int, slot
         common["format"] = schema
     bodies = [{**common, "messages": messages} for messages in workload.messages()]
     with tempfile.TemporaryDirectory() as folder:
-        host = f"127.0.0.1:{_free_port()}"
+        host = f"127.0.0.1:{free_port()}"
         env = {"OLLAMA_HOST": host, "OLLAMA_MODELS": folder, "HOME": folder, "OLLAMA_NO_CLOUD": "1"}
         Path(folder, "Modelfile").write_text(f"FROM {model['source']}\n")
-        with _serving([binary, "serve"], {**env, "OLLAMA_NUM_PARALLEL": str(slots)}) as server:
+        with serving([binary, "serve"], {**env, "OLLAMA_NUM_PARALLEL": str(slots)}) as server:
             asyncio.run(_ask(server, f"http://{host}", "/", "", [], 1))
             create = [binary, "create", "peer", "-f", Path(folder, "Modelfile")]
             subprocess.run(create, check=True, capture_output=True, env={**os.environ, **env})

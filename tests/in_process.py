@@ -10,6 +10,7 @@ import numpy as np
 
 from batchllm.engine.intake import Intake
 from batchllm.engine.scheduler import Limits
+from batchllm.errors import RowError
 from batchllm.records import Extras, Key, ModelFiles, Request, Settings
 from batchllm.runner.protocol import Assignment
 from batchllm.runner.worker import load_engine
@@ -57,7 +58,10 @@ def dictated(model, settings, text, prompt="go"):
         logits[:] = 0
         logits[vocabulary.tokenize_within(rest.decode(), control=True)[:1] or vocabulary.eos] = 30
         work.scan(logits)
-        work.read(logits)
+        try:
+            work.read(logits)
+        except RowError as error:
+            work.fail(error.cause, str(error))
     return work.answer
 
 

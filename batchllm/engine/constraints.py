@@ -154,6 +154,8 @@ class _JsonGuide(Guide):
             if escape["unfinished"]:
                 unfinished = escape[0]
                 return b""
+            if escape[0].lower() == rb"\u007f":  # llguidance takes it only so
+                return escape[0]
             try:
                 return json.dumps(json.loads(b'"%b"' % escape[0]), ensure_ascii=False)[
                     1:-1

@@ -3,6 +3,8 @@
 import hashlib
 from typing import Any, Literal
 
+import numpy as np
+
 from batchllm.engine.llama.context import Floats
 from batchllm.engine.llama.sampler import Sampler
 from batchllm.engine.llama.vocabulary import Vocabulary
@@ -193,6 +195,9 @@ class Generation(Work):
         return token
 
     def _pick(self, logits: Floats) -> int:
+        if self._reply.owes_an_answer:
+            logits = logits.copy()
+            logits[list(self._vocabulary.end_tokens)] = -np.inf
         return self._sampler.sample(logits, None) if self._sampler else int(logits.argmax())
 
     def _note_logprobs(self, logits: Floats, token: int) -> None:
@@ -216,7 +221,8 @@ class Generation(Work):
             self._fail_as_cut_off("before the model had answered")
 
     def _reasoning(self) -> str | None:
-        return None if self._settings.thinking is False else self._reply.reasoning
+        reasoning = self._reply.reasoning
+        return (reasoning or None) if self._settings.thinking is False else reasoning
 
     def _fail_as_cut_off(self, when: str) -> None:
         answer = self.answer

@@ -6,6 +6,7 @@ from batchllm.engine.constraints import CompiledConstraint
 from batchllm.engine.generation import Generation
 from batchllm.engine.llama.context import Floats
 from batchllm.engine.replies.format import Phase
+from batchllm.errors import RowError
 
 
 class GuidedGeneration(Generation):
@@ -49,8 +50,12 @@ class GuidedGeneration(Generation):
     def _write(self, token: int) -> None:
         if self._reply.phase is not Phase.ANSWERING:
             return super()._write(token)
-        self._guide.take(token)
         self._append(token)
+        try:
+            self._guide.take(token)
+        except RowError:
+            self.answer.output, self.answer.reasoning = self._reply.answer, self._reasoning()
+            raise
         return self._write_forced()
 
     def _write_forced(self) -> None:

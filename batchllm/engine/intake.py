@@ -9,7 +9,7 @@ import orjson
 from batchllm.engine.constraints import CompiledConstraint
 from batchllm.engine.generation import Generation
 from batchllm.engine.guided import GuidedGeneration
-from batchllm.engine.labelling import WANTED_TOKENS, Labelling
+from batchllm.engine.labelling import WANTED_TOKENS, Labelling, margin_for
 from batchllm.engine.labels import LabelTree
 from batchllm.engine.llama.model import Model
 from batchllm.engine.llama.vision import Projector
@@ -94,7 +94,8 @@ class Intake:
         if settings.task == "embed":
             return Outline(prompt, 0, 1)
         room = self._room(settings, prompt)
-        backtracks = (self._longest_label(settings) or 0) > 1
+        labels = self._labels(settings)
+        backtracks = labels is not None and labels.backtracks(margin_for(settings))
         has_snapshot = backtracks and len(prompt.tokens) + room.expected >= self._model.window
         return Outline(prompt, room.expected, 1 + has_snapshot)
 
@@ -123,15 +124,15 @@ class Intake:
             spellings = {f" {text}": label for text, label in spellings.items()} | spellings
         return LabelTree(list(spellings.items()), vocabulary)
 
-    def _longest_label(self, settings: Settings) -> int | None:
+    def _labels(self, settings: Settings) -> LabelTree | None:
         constraint = settings.constraint
-        return self._tree(constraint, False).depth if constraint and constraint.choices else None
+        return self._tree(constraint, False) if constraint and constraint.choices else None
 
     def _room(self, settings: Settings, prompt: Prompt) -> Room:
         free = self._model.context_tokens - len(prompt.tokens)
         is_answering = prompt.phase is Phase.ANSWERING
         markers = 0 if is_answering else self._encoder_for(settings).marker_tokens
-        label = self._longest_label(settings)
+        label = labels.depth if (labels := self._labels(settings)) else None
         room = room_for(settings, free, markers, label, self._will_think(settings, prompt))
         if label and settings.explains:
             room = room._replace(most=max(room.most, WANTED_TOKENS))

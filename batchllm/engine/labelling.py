@@ -10,12 +10,17 @@ from batchllm.engine.generation import Generation
 from batchllm.engine.labels import LabelSearch, LabelTree, Path
 from batchllm.engine.llama.context import Floats
 from batchllm.engine.llama.sampler import Sampler
-from batchllm.records import LITTLE_PROBABILITY, Doubt
+from batchllm.records import LITTLE_PROBABILITY, Doubt, Settings
 
 # Yields what is to follow the prompt, and is sent the logits after that.
 Steps = Generator[Path, Floats, None]
 _NEVER_DRAWN = 9  # a label e^9 times less likely than the best, at temperature 1
 WANTED_TOKENS = 16
+
+
+def margin_for(settings: Settings) -> float:
+    """How far below the best a label's log probability must be before it is given up."""
+    return np.inf if settings.scores else _NEVER_DRAWN * settings.sampling.temperature
 
 
 class Labelling(Generation):
@@ -27,7 +32,7 @@ class Labelling(Generation):
         self._tree_for, self._explanations = tree_for, explanations
         self._steps: Steps | None = None
         self._next: Path | None = None
-        self.sequence.backtracks = tree_for(self._is_after_a_space()).depth > 1
+        self.sequence.backtracks = tree_for(False).backtracks(margin_for(self._settings))
 
     def _begin_answer(self) -> None:
         self.sequence.branch_point = len(self.sequence.tokens)
@@ -59,8 +64,7 @@ class Labelling(Generation):
     def _label(self, tree: LabelTree) -> Steps:
         settings, answer = self._settings, self.answer
         assert settings.constraint
-        margin = _NEVER_DRAWN * settings.sampling.temperature
-        search = LabelSearch(tree, np.inf if settings.scores else margin)
+        search = LabelSearch(tree, margin_for(settings))
         first = yield ()
         if answer.logprobs is not None or settings.explains:
             first = first.copy()  # the next batch overwrites it

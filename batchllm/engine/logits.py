@@ -5,13 +5,10 @@ import numpy as np
 from batchllm.engine.llama.context import Floats
 
 
-def log_sum_exp(logits: Floats) -> float:
-    largest = logits.max()
-    return float(largest) + float(np.log(np.exp(logits - largest).sum()))
-
-
 def log_softmax(logits: Floats) -> Floats:
-    return logits - np.float32(log_sum_exp(logits))
+    shifted = logits - logits.max()
+    result: Floats = shifted - np.log(np.exp(shifted).sum())
+    return result
 
 
 def likeliest(logits: Floats, count: int) -> list[int]:

@@ -4,7 +4,7 @@ import io
 import warnings
 
 import numpy as np
-from PIL import Image, ImageOps, ImageStat
+from PIL import ExifTags, Image, ImageOps, ImageStat
 
 from batchllm.errors import RowError
 
@@ -22,13 +22,25 @@ def decode(data: bytes, name: str) -> Image.Image:
                 raise Image.DecompressionBombError
             if (pages := _pages(image)) > 1:
                 raise RowError("image", f"{name} has {pages} pages; save each as a file of its own")
-            return _opaque(_with_8_bits(ImageOps.exif_transpose(image)))
+            return _opaque(_with_8_bits(_upright(image)))
     except Image.DecompressionBombError as error:
         limit = f"{MAX_PIXELS // 10**6} million pixels"
         raise RowError("image", f"{name} is over the limit of {limit}; scale it down") from error
-    except (OSError, ValueError, SyntaxError, EOFError, TypeError) as error:
+    except (RowError, MemoryError):
+        raise
+    except Exception as error:  # each decoder has errors of its own
         kinds = "JPEG, PNG, WebP, TIFF, GIF, BMP or AVIF"
         raise RowError("image", f"{name} is not a whole {kinds} image") from error
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    image.load()  # which turns a TIFF already
+    # Pillow would write the other tags anew, and fail on those that cameras get wrong.
+    orientation = image.getexif().get(ExifTags.Base.Orientation)
+    bare = image.copy()
+    bare.info = {key: value for key, value in image.info.items() if key == "transparency"}
+    bare.getexif()[ExifTags.Base.Orientation] = orientation
+    return ImageOps.exif_transpose(bare)
 
 
 def _pages(image: Image.Image) -> int:

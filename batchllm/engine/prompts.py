@@ -80,7 +80,8 @@ class PromptEncoder:
         for picture, following in zip(pictures, after_pictures, strict=True):
             blocks.append(Block(len(tokens), len(tokens) + picture.cells, picture))
             tokens += picture.stand_ins() + self._text_tokens(following)
-        continues = messages[-1]["role"] == "assistant" and bool(messages[-1]["content"])
+        has_begun = messages[-1]["role"] == "assistant" and bool(messages[-1]["content"])
+        continues = has_begun and phase is Phase.ANSWERING
         return Prompt(tokens, tuple(blocks), self._form, phase, continues)
 
     def encode_within(

@@ -15,8 +15,6 @@ _PENALTIES = ("repeat", "presence", "frequency")
 
 def with_modelfile(task: Task, modelfile: Modelfile) -> Task:
     settings = task.settings
-    if settings.task == "embed":
-        return task
     # A label is the likeliest one, unless the job itself asks for a random one.
     if not (settings.constraint and settings.constraint.choices):
         layers = (_sampling_keys(modelfile, task.name), *task.sampling_layers)

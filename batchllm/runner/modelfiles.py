@@ -2,12 +2,14 @@
 
 import logging
 from dataclasses import replace
+from pathlib import Path
 
 from batchllm.errors import ModelError
 from batchllm.job.modelfiles import with_modelfile
 from batchllm.job.tasks import Job, Task
 from batchllm.layout import Layout
 from batchllm.models import ollama
+from batchllm.models.gguf_files import model_digest
 from batchllm.records import Modelfile
 from batchllm.runner.identity import recorded_setup
 from batchllm.store.manifest import read_manifest
@@ -22,24 +24,25 @@ def with_modelfiles(job: Job) -> Job:
 
 
 def _with_its_modelfile(task: Task, layout: Layout) -> Task:
-    if not task.model.source.startswith("ollama:"):
+    if not task.model.source.startswith("ollama:") or task.settings.task == "embed":
         return task
-    recorded = read_manifest(layout).tasks.get(task.label, {})
-    name = task.model.source.removeprefix("ollama:")
+    recorded, name = read_manifest(layout).tasks, task.model.source.removeprefix("ollama:")
     try:
-        ollama.find(name)
+        weights = Path(ollama.find(name).path)
     except ModelError:
         # The results can be read without the model. A run stops when it looks for the weights.
-        modelfile = Modelfile(*recorded["modelfile"]) if recorded.get("modelfile") else None
-    else:
-        modelfile = ollama.read_modelfile(name)
-    if not modelfile or not any(modelfile):
+        noted = recorded.get(task.label, {}).get("modelfile")
+        return with_modelfile(task, Modelfile(*noted)) if isinstance(noted, list) else task
+    modelfile = ollama.read_modelfile(name)
+    if not any(modelfile):
         return task
-    answers = layout.answers / recorded_setup(recorded)
-    if recorded.get("modelfile", "unread") == "unread" and answers.is_dir():
-        log.info(
-            f"{task.label}: the stored answers were computed without the Modelfile's system text "
-            f"and parameters, so new ones are too. To recompute all with them, delete {answers}."
-        )
-        return replace(task, modelfile="unread")
+    for described in recorded.values():
+        answers = layout.answers / recorded_setup(described)
+        is_this_model = described.get("weights") == model_digest(weights, log.info)
+        if is_this_model and described.get("modelfile", "unread") == "unread" and answers.is_dir():
+            log.info(
+                f"{task.label}: the stored answers were computed without the Modelfile's system "
+                f"text and parameters, so new ones are too. To recompute them, delete {answers}."
+            )
+            return replace(task, modelfile="unread")
     return with_modelfile(task, modelfile)

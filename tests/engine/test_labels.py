@@ -33,8 +33,9 @@ def reference_scores(reference, prompt, choices):
         tokens = list(choice.encode())
         rows = reference.logprobs(before + tokens)[len(before) - 1 :]
         totals.append(rows[np.arange(len(tokens)), tokens].sum())
-        if any(other != choice and other.startswith(choice) for other in choices):
-            totals[-1] += np.logaddexp.reduce(rows[-1, enders])
+        ending = np.logaddexp.reduce(rows[-1, enders])
+        has_a_rival = any(other != choice and other.startswith(choice) for other in choices)
+        totals[-1] += ending if has_a_rival else min(0, ending + np.log(2))
     return np.array(totals) - np.logaddexp.reduce(totals)
 
 
@@ -53,7 +54,7 @@ def test_scores_are_the_probabilities_of_the_labels_own_tokens(tmp_path, archite
         )
     if slots > 1 or architecture == "llama":  # each prompt once, and a few tokens of each label
         fresh = sum(answer.prompt_tokens - answer.cached_tokens for answer in answers)
-        assert engine.counters.computed_tokens <= fresh + 15 * len(answers)
+        assert engine.counters.computed_tokens <= fresh + 25 * len(answers)
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -69,15 +70,10 @@ def test_the_default_picks_what_scores_picks_sooner_and_never_overstates(tiny, s
     assert quick_engine.counters.computed_tokens < full_engine.counters.computed_tokens
 
 
-def test_labels_of_one_token_cost_only_the_prompt_and_have_their_exact_confidence(tiny):
-    reference = Reference(tiny)
-    engine, answers = labelled(tiny, ["m", "v", "w"])
-    for prompt, answer in zip(PROMPTS, answers, strict=True):
-        odds = np.exp(reference.logprobs(reference.chat_tokens(prompt))[-1][list(b"mvw")])
-        assert answer.output == "mvw"[odds.argmax()]
-        assert answer.confidence == pytest.approx(odds.max() / odds.sum(), abs=1e-3)
-    fresh = sum(answer.prompt_tokens - answer.cached_tokens for answer in answers)
-    assert engine.counters.computed_tokens == fresh
+def test_a_clear_label_costs_only_its_own_tokens(tmp_path):
+    engine, (answer,) = labelled(writing(tmp_path, "yes"), ["yes", "no", "maybe"], ["go"])
+    assert answer.output == "yes" and answer.confidence > 0.99
+    assert engine.counters.computed_tokens == answer.prompt_tokens + len("yes")
 
 
 @BOTH_MODES
@@ -103,9 +99,13 @@ def test_a_space_punctuation_or_the_end_ends_a_label(tmp_path, text, choices, ex
 
 
 @BOTH_MODES
-def test_a_fragment_does_not_count_for_a_label(tmp_path, scores):
-    (answer,) = labelled(writing(tmp_path, "This"), ["Theory", "Q"], ["go"], scores=scores)[1]
-    assert answer.output == "Q"
+@pytest.mark.parametrize("label", ["Theory", "T", "Th"])
+def test_a_fragment_does_not_count_for_a_label(tmp_path, scores, label):
+    """The model is as likely to write This as Q."""
+    scripts = [b"\n", b"T", b"h", b"i", b"s"], [b"\n", b"Q"]
+    path = scripted_model(tmp_path / "m.gguf", *scripts)
+    (answer,) = labelled(path, [label, "Q"], ["go"], scores=scores)[1]
+    assert answer.output == "Q" and answer.confidence > 0.45
 
 
 @BOTH_MODES

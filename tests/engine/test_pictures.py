@@ -43,6 +43,14 @@ def test_a_photo_taken_sideways_arrives_upright(flag, kind):
     assert np.abs(seen(sideways, kind, exif=exif) - np.asarray(flag)).mean() < 4
 
 
+def test_a_mistyped_exif_tag_costs_no_photo(flag):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation], exif[ExifTags.Base.Make] = 6, "abc"
+    unit_as_text = exif.tobytes().replace(b"\x01\x0f\x00\x02", b"\x01\x28\x00\x02")
+    assert unit_as_text != exif.tobytes()
+    assert seen(flag, "JPEG", exif=unit_as_text).shape == (64, 32, 3)
+
+
 @pytest.mark.parametrize("mode", ["RGBA", "LA", "P"])
 @pytest.mark.parametrize(("ink", "paper"), [(0, 255), (255, 0)])
 def test_text_on_a_transparent_background_stays_visible(mode, ink, paper):

@@ -82,7 +82,21 @@ TREE = {"properties": {"tags": unique(3), "next": {"anyOf": [{"$ref": "#"}, {"ty
         ),
         (TREE, [{"tags": [1], "next": {"next": None}}], [{"next": {"tags": [1, 1]}}, A]),
         ({"properties": {"s": unique(2), "o": TO_BASE}, **BASE}, [{"o": A}], [{"o": AB}]),
-        ({"type": "object", "propertyNames": {"enum": ["a", "b"]}}, [AB], [ABZ]),
+        ({"type": "object", "propertyNames": {"enum": ["a", "b"]}}, [AB, {"b": 1, "a": 2}], [ABZ]),
+        (
+            {"prefixItems": [unique(2), {"const": LONG}], "minItems": 2, "maxItems": 2},
+            [[[1, 0], LONG]],
+            [[[0, 0], LONG], [[]]],
+        ),
+        (
+            {
+                "$id": "urn:a:b",
+                "properties": {"s": unique(2), "o": {"$ref": "urn:a:b#/$defs/base"}},
+                **BASE,
+            },
+            [{"o": A}],
+            [{"o": AB}],
+        ),
         ({"type": "object", "propertyNames": {"pattern": "^[ab]$"}}, [AB], [ABZ]),
         ({"type": "string", "pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}, ["-1.5"], ["x"]),
         ({"type": "string", "format": "path"}, ["/a"], [1]),
@@ -119,6 +133,16 @@ def test_pydantics_schemas_give_answers_that_pydantic_reads(smol):
     assert Order.model_validate_json(answer.output).price == Decimal("1.5")
 
 
+def test_a_dict_may_have_numbers_for_keys(tiny):
+    schema = pydantic.RootModel[dict[enum.IntEnum("Level", "LOW HIGH"), bool]].model_json_schema()
+    settings, text = (
+        Settings(constraint=constraint_from("json_schema", schema)),
+        '{"2": true, "1": false}',
+    )
+    answer = dictated(Model(str(tiny)), settings, text)
+    assert (answer.output, answer.error) == (text, None)
+
+
 def test_random_sets_never_repeat_an_item(tiny):
     letters = {"type": "array", "items": {"enum": list("mnop")}, "uniqueItems": True, "minItems": 3}
     settings = Settings(constraint=constraint_from("json_schema", letters), sampling=Sampling(2))
@@ -141,7 +165,9 @@ def test_a_real_model_repeats_an_escape(smol):
 
 @pytest.mark.parametrize("temperature", [0, 0.5])
 @pytest.mark.parametrize("keys", [{}, {"maxLength": 9}, {"pattern": "^[^x]+$"}])
-@pytest.mark.parametrize("text", [r'"Z\u00fcrich"', r'"a\/b\\/\"\n"', r'"\ud83d\ude00\u0022"'])
+@pytest.mark.parametrize(
+    "text", [r'"Z\u00fcrich\u007f"', r'"a\/b\\/\"\n"', r'"\ud83d\ude00\u0022"']
+)
 def test_every_valid_escape_stays_as_the_model_wrote_it(either, temperature, keys, text):
     constraint = constraint_from("json_schema", {"type": "string", **keys})
     settings = Settings(constraint=constraint, sampling=Sampling(temperature))
@@ -155,6 +181,7 @@ def test_every_valid_escape_stays_as_the_model_wrote_it(either, temperature, key
         ({"type": "array", "uniqueItems": True}, '["m", "m"]', "non-unique"),
         ({"properties": {"a": {"not": {"const": 3}}}}, '{"a": 3}', "a: "),
         ({"type": "string", "pattern": "^(?!no).*$"}, '"nope"', "does not match"),
+        ({"type": "string", "pattern": r"^[\w\s]+$"}, r'"a\u2014', "forbids"),
         ({"type": "integer", "maximum": 2**63 - 1}, str(2**63), "maximum"),
     ],
 )
@@ -162,7 +189,8 @@ def test_an_answer_that_breaks_the_rest_of_the_schema_fails(tiny, schema, text, 
     settings = Settings(constraint=constraint_from("json_schema", schema))
     answer = dictated(Model(str(tiny)), settings, text)
     assert (answer.output, answer.cause) == (text, "schema") and problem in answer.error
-    assert not jsonschema.Draft202012Validator(schema).is_valid(json.loads(text))
+    whole = text + '"' * (text.count('"') % 2)
+    assert not jsonschema.Draft202012Validator(schema).is_valid(json.loads(whole))
 
 
 @pytest.mark.parametrize(

@@ -45,6 +45,7 @@ REPLIES = [
     (family("<think>\n", "\n</think>\n\n"), "\n<think>\nhm\n</think>\n\nok"),
     (family("<|A|>", "<|B|><|C|>", "<|D|>", prompt="<|A|>"), "hm<|B|><|C|>ok<|D|>junk"),
     (family("<|A|>x", "<|B|>x<|A|>y<|C|>", "<|B|>y"), "<|A|>xhm<|B|>x<|A|>y<|C|>ok<|B|>y"),
+    (family("x<|C|>", "<|B|>x<|C|>y<|C|>"), "x<|C|>hm<|B|>x<|C|>y<|C|>ok"),
     (HARMONY, f"{ANALYSIS}hm{NEXT}{FINAL}ok"),
     (HARMONY, f"{ANALYSIS}hm{NEXT}{FINAL}ok<|end|>junk"),
     (mentioning(ANALYSIS), f"{ANALYSIS}hm{NEXT}{FINAL}ok"),
@@ -110,6 +111,24 @@ def test_a_label_is_read_after_the_gap_that_the_model_writes(marked, gap):
     assert answer.output == "ok" and answer.confidence > 0.99
 
 
+def test_an_indent_is_part_of_the_answer(marked):
+    settings = Settings(chat_template=CHAT_TEMPLATE + "<think></think>")
+    assert dictated(marked, settings, "\n\n    return 1\n    x").output == "    return 1\n    x"
+
+
+def test_thoughts_that_go_on_after_they_were_closed_are_no_answer(marked):
+    settings = Settings(chat_template=CHAT_TEMPLATE + "<think></think>")
+    answer = dictated(marked, settings, "hm</think>\n\nok")
+    assert (answer.reasoning, answer.output) == ("hm", "ok")
+
+
+def test_a_model_that_has_thought_cannot_end_without_an_answer(marked):
+    answer = dictated(
+        marked, Settings(chat_template=CHAT_TEMPLATE + "<think>", max_tokens=40), "hm"
+    )
+    assert answer.reasoning == "hm" and answer.output
+
+
 def test_with_thinking_off_a_blank_line_does_not_stop_the_answer(marked):
     template = CHAT_TEMPLATE + "<think></think>"
     answer = dictated(marked, Settings(chat_template=template, stop=("\n",)), "\n\nok\nmore")
@@ -152,7 +171,7 @@ def brooder(tmp_path):
 def test_thoughts_are_closed_in_time_for_the_answer(brooder, max_tokens, constraint):
     answer = ask(brooder, max_tokens=max_tokens, constraint=constraint)
     assert (answer.output, answer.cause, answer.error) == ("ok", "thinking limit", None)
-    assert min(max_tokens, 490) / 5 <= len(answer.reasoning) < answer.output_tokens <= max_tokens
+    assert min(max_tokens, 490) // 5 <= len(answer.reasoning) < answer.output_tokens <= max_tokens
 
 
 @pytest.mark.parametrize("opened", ["{}", '{"opened": true}'])

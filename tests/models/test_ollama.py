@@ -84,6 +84,10 @@ def test_answers_stored_without_the_modelfile_stay_until_they_are_deleted(projec
     create(tiny, **MODELFILE)
     for count in (3, 4):
         assert project.write(prompts(count)).run().rows == 1
+    (project.folder / "store").rename(project.folder / "away")
+    assert batchllm.status(project.job).done == 4
+    (project.folder / "away").rename(project.folder / "store")
+    assert project.set(models={"source": "ollama:tiny", "name": "renamed"}).run().rows == 0
     shutil.rmtree(project.cli().stderr.partition("delete ")[2].partition(".\n")[0])
     assert project.run().rows == 4 and project.run().rows == 0
     assert "brief" in project.cli("try").stdout

@@ -97,7 +97,13 @@ class ChatTemplate:
             text = self._apply(earlier)
             if form.phase_after(text) is not Phase.START:
                 text = text[: text.rfind(opener)] if opener in text[-300:] else text
-            return text + begun, Phase.ANSWERING if form.closer in begun else Phase.THINKING
+            _, closer, answer = begun.partition(form.closer)
+            phase = Phase.ANSWERING if answer.strip() else Phase.GAP
+            return text + begun, phase if closer else Phase.THINKING
+        if not begun and last.keys() - {"role", "content", "name"}:
+            raise RowError(
+                "bad messages", "the last turn is the assistant's, and has no text to go on"
+            )
         if not begun:
             return self.render(earlier)
         whole = self._try([*earlier, {**last, "content": _CUT_HERE}], prompting=False)

@@ -100,10 +100,10 @@ class Vocabulary:
         return framed[:start], framed[start + len(plain) :]
 
     @cached_property
-    def word_enders(self) -> NDArray[np.bool_]:
-        """For each token, whether it starts with a space or punctuation, or ends the turn."""
-        enders = np.array([ends_a_word(self.piece(token)) for token in range(self.size)])
-        enders[list(self.end_tokens)] = True
+    def word_enders(self) -> NDArray[np.float32]:
+        """For each token, 1 if it starts with a space or punctuation, or ends the turn."""
+        enders = np.array([ends_a_word(self.piece(t)) for t in range(self.size)], np.float32)
+        enders[list(self.end_tokens)] = 1
         return enders
 
     @cached_property

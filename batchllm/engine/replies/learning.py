@@ -62,8 +62,9 @@ def learn_format(shown: Renderings, source: str, special_tokens: Container[str])
         found = replace(found, ending=found.ending or known.ending)
     if found := found or known:
         return _with_the_opened_tag(found, shown.prompt)
-    if "<think>" in special_tokens and "</think>" in special_tokens:
-        return replace(_THINK, expected=False)
+    for hinted in (_KNOWN["[THINK]"], _THINK):
+        if hinted.opening in special_tokens and hinted.closer in special_tokens:
+            return replace(hinted, expected=False)
     direct = _before_the_answer(shown.plain_turn, shown.prompt)
     return ReplyFormat(direct=direct, expected=bool(direct))
 

@@ -21,7 +21,10 @@ class ReplyReader:
         self._thoughts: list[str] = []
         self._text = bytearray()  # of the current phase
         self._visible = bytearray()  # a header without its control tokens, in case it is none
+        self._has_begun = False
         self._is_aside = False  # a message for the user that may or may not be the last
+        # Its thoughts were closed for it. If it thinks on, its own closer ends them.
+        self._was_interrupted = phase is Phase.GAP and not form.header.strip()
         self._trims = form.expected and not continues
         endings = (form.ending, form.closer if form.header_end else "")
         self._endings = [ending.encode() for ending in endings if ending]
@@ -32,8 +35,15 @@ class ReplyReader:
         return self.phase in (Phase.START, Phase.GAP)
 
     @property
+    def owes_an_answer(self) -> bool:
+        """It has thought, and then written nothing but markers and space."""
+        is_blank = self.phase is not Phase.THINKING and not self._text.strip()
+        return self.has_thought and is_blank and not self._is_aside
+
+    @property
     def answer(self) -> str:
-        return _decode(self._text) if self.phase is Phase.ANSWERING else ""
+        is_blank = self._trims and not self._has_begun
+        return _decode(self._text) if self.phase is Phase.ANSWERING and not is_blank else ""
 
     @property
     def reasoning(self) -> str | None:
@@ -74,7 +84,8 @@ class ReplyReader:
     def close_thoughts(self) -> None:
         """For good. The caller writes the markers."""
         if self.phase is Phase.THINKING:
-            self._thoughts.append(_decode(self._text).strip())
+            self._note_thoughts(self._text)
+            self._was_interrupted = not self._form.header.strip()
         self.may_think = False
         self._enter(Phase.ANSWERING if self._form.header or self._form.direct else Phase.GAP)
 
@@ -84,7 +95,7 @@ class ReplyReader:
     def begin_exact_answer(self) -> None:
         """A constraint decides on every character, and on the end."""
         self._enter(Phase.ANSWERING)
-        self._trims, self._endings = False, []
+        self._trims, self._was_interrupted, self._endings = False, False, []
 
     def finish(self) -> None:
         """The model writes no more, so what might have become something else is the answer."""
@@ -106,11 +117,13 @@ class ReplyReader:
         form = self._form
         if self.in_a_header:
             return piece in f"{form.opening} {form.closing} {form.direct}".encode()
-        watched = self._closers if self.phase is Phase.THINKING else self._endings
+        watched = self._closers if self.phase is Phase.THINKING or self._was_interrupted else []
+        watched = watched + self._endings * (self.phase is Phase.ANSWERING)
         return any(piece in marker for marker in watched)
 
     def _enter(self, phase: Phase, text: bytes = b"") -> None:
         self.phase, self._text, self._visible = phase, bytearray(), bytearray()
+        self._has_begun = False
         self.has_thought |= phase is Phase.THINKING
         self._is_aside &= phase is Phase.GAP
         self._trims |= self.has_thought
@@ -122,6 +135,8 @@ class ReplyReader:
         form = self._form
         headers = [(form.opening if self.may_think else "", Phase.THINKING)]
         if self.phase is Phase.GAP:
+            # Kimi's closer goes on with the word that is also its opener.
+            headers = [] if form.header.startswith(form.opening) else headers
             headers.append((form.header, Phase.ANSWERING))
             # The same message header as before the answer may come before more thoughts.
             if form.direct and self.may_think:
@@ -167,17 +182,32 @@ class ReplyReader:
             self._endings = []
         self._enter(Phase.ANSWERING, bytes(self._visible))
 
-    def _read_thoughts(self, added: int) -> None:
+    def _read_thoughts(self, added: int) -> bool:
+        """Returns whether they have ended."""
         for closer in self._closers:
             if (end := self._text.find(closer, -added - len(closer))) >= 0:
-                self._thoughts.append(_decode(self._text[:end]).strip())
-                return self._enter(Phase.GAP, bytes(self._text[end + len(closer) :]))
-        return None
+                self._note_thoughts(self._text[:end])
+                self._was_interrupted, self.has_thought = False, True
+                self._enter(Phase.GAP, bytes(self._text[end + len(closer) :]))
+                return True
+        return False
+
+    def _note_thoughts(self, text: bytearray) -> None:
+        # A model may repeat the opener that the prompt ends in.
+        self._thoughts.append(
+            _decode(text).strip().removeprefix(self._form.opening.strip()).strip()
+        )
 
     def _read_answer(self, added: int) -> None:
+        if self._was_interrupted and self._read_thoughts(added):
+            return
         # The blank lines after the markers are not part of the answer, and so cannot stop it.
-        if self._trims and len(self._text) == added:
-            self._text = self._text.lstrip()
+        if self._trims and not self._has_begun:
+            if not self._text.strip():
+                return
+            # One space only parts it from a marker, and more are an indent.
+            self._text = bytearray(re.sub(rb"^(\s*\n| (?! ))", b"", self._text))
+            self._has_begun, added = True, len(self._text)
         found = [
             (at, stop)
             for stop in (*self._stops, *self._endings)

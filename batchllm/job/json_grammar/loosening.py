@@ -9,6 +9,7 @@ from llguidance import LLMatcher
 from batchllm.schemas import Schema, referred_to, walk
 
 EXACT_INTEGERS = 2**53  # llguidance holds numbers as doubles
+IN_ANY_ORDER = "x-any-order"  # marks an object whose keys have no order that a model could know
 _BOUNDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
 _LOOKAROUNDS = ("(?=", "(?!", "(?<=", "(?<!")
 _PATTERN_PIECE = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|\(\?<?[=!]|.", re.DOTALL)
@@ -36,6 +37,7 @@ def _name_the_keys(node: Schema, root: Schema) -> None:
         known = node.get("properties", {})
         node["properties"] = {str(name): known.get(name, values) for name in listed}
         node["additionalProperties"] = False
+        node[IN_ANY_ORDER] = True
     elif "pattern" in names and _compiles({"type": "string", "pattern": names["pattern"]}):
         node["patternProperties"] = {names["pattern"]: values}
         node["additionalProperties"] = False

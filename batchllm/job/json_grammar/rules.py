@@ -1,19 +1,19 @@
-"""Lark rules for what llguidance's JSON compiler lacks: unique items, and exact long integers.
+"""Lark rules for what llguidance lacks in JSON: unique items, free key order, long integers.
 
 Only the way from the root to such a value is written out. All else is handed back with `%json`.
 """
 
 import json
+import math
 import re
 from functools import reduce
 from typing import Any
 
-from batchllm.job.json_grammar.loosening import EXACT_INTEGERS
+from batchllm.job.json_grammar.loosening import EXACT_INTEGERS, IN_ANY_ORDER
 from batchllm.schemas import Schema, children, referred_to, walk
 
 _COMBINERS = {"$ref", "allOf", "anyOf", "oneOf"}
 _SHAPES = {"properties", "required", "additionalProperties", "items", "minItems", "maxItems"}
-_LOCAL_REFERENCE = re.compile(r'"\$ref": "#(?=[/"])')
 _PARAMETER_BITS = 64  # of a parametric rule
 
 
@@ -24,6 +24,7 @@ class Rules:
         self._lines: list[str] = []
         nodes = list(walk(root))
         self._ours = {id(n) for n in nodes if _has_long_integer(n) or self._unique_values(n)}
+        self._ours |= {id(node) for node in nodes if IN_ANY_ORDER in node}
         while parents := {id(n) for n in nodes if self._leads_to_ours(n)} - self._ours:
             self._ours |= parents
         self.are_needed = id(root) in self._ours
@@ -71,12 +72,22 @@ class Rules:
             return " | ".join(map(_literal, values))
         if alternatives := self._alternatives(node):
             return " | ".join(map(self._rule, alternatives))
-        if node.keys() & {*_COMBINERS, "prefixItems", "patternProperties"}:
+        if node.keys() & {*_COMBINERS, "patternProperties"}:
             return None
         declared = node.get("type", "object" if "properties" in node else "array")
         bodies = []
         for kind in declared if isinstance(declared, list) else [declared]:
-            if kind == "object":
+            if kind == "object" and IN_ANY_ORDER in node:
+                pairs = [
+                    f'{_literal(k)} ": " {self._rule(v)}' for k, v in node["properties"].items()
+                ]
+                fewest = max(node.get("minProperties", 0), len(node.get("required", [])))
+                bodies.append(
+                    self._each_once(f"{name}_keys", "{}", pairs, fewest, node.get("maxProperties"))
+                )
+            elif kind == "array" and "prefixItems" in node:
+                bodies.append(self._tuple(node))
+            elif kind == "object":
                 bodies.append(self._object(node, name))
             elif kind == "array" and isinstance(node.get("items"), dict):
                 bodies.append(self._array(node, name))
@@ -90,7 +101,9 @@ class Rules:
         document = {"allOf": [node], "x-guidance": self._root["x-guidance"]}
         if '"$ref"' in json.dumps(node):
             document["$defs"] = {"root": {k: v for k, v in self._root.items() if k != "$id"}}
-        return "%json " + _LOCAL_REFERENCE.sub(r"\g<0>/$defs/root", json.dumps(document))
+        own = re.escape(json.dumps(self._root.get("$id", ""))[1:-1])
+        text = re.sub(f'("\\$ref": ")(?:{own})?#(?=[/"])', r"\1#/$defs/root", json.dumps(document))
+        return f"%json {text}"
 
     def _object(self, node: Schema, name: str) -> str:
         """Two rules for each key on: one if nothing is written yet, and one that needs a comma."""
@@ -118,16 +131,29 @@ class Rules:
         if most == 0:
             return '"[]"'
         if values := self._unique_values(node):
-            most = min(len(values), most or len(values))
-            if most == 1:
-                return f'"[" ({" | ".join(values)}) "]"' + ' | "[]"' * (not fewest)
+            return self._each_once(name, "[]", values, fewest, most)
+        item = self._rule(node["items"])
+        items = f'{item} (", " {item}){{{max(0, fewest - 1)},{most - 1 if most else ""}}}'
+        return f'"[" {items} "]"' + ' | "[]"' * (not fewest)
+
+    def _tuple(self, node: Schema) -> str:
+        items = list(map(self._rule, node["prefixItems"][: node.get("maxItems")]))
+        is_open = node.get("items") is not False and node.get("maxItems", math.inf) > len(items)
+        rest = f'(", " {self._rule(node.get("items", True))})*' if is_open else ""
+        for at in reversed(range(len(items))):
+            rest = ('", " ' if at else "") + f"{items[at]} {rest}"
+            rest = rest if at < node.get("minItems", 0) else f"({rest})?"
+        return f'"[" {rest} "]"'
+
+    def _each_once(
+        self, name: str, brackets: str, values: list[str], fewest: int, most: int | None
+    ) -> str:
+        most = min(len(values), most or len(values))
+        items = f"{name}_item0::0" if most > 1 else f"({' | '.join(values)})"
+        if most > 1:
             write = _by_bits if len(values) <= _PARAMETER_BITS else _by_numbers
             self._lines += write(name, values, fewest, most)
-            items = f"{name}_item0::0"
-        else:
-            item = self._rule(node["items"])
-            items = f'{item} (", " {item}){{{max(0, fewest - 1)},{most - 1 if most else ""}}}'
-        return f'"[" {items} "]"' + ' | "[]"' * (not fewest)
+        return f'"{brackets[0]}" {items} "{brackets[1]}"' + f' | "{brackets}"' * (not fewest)
 
 
 def _by_bits(name: str, values: list[str], fewest: int, most: int) -> list[str]:
