@@ -1,11 +1,17 @@
-"""Arrow tables as Python rows."""
+"""Parquet files as Arrow tables of a modest size, and those as Python rows."""
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from batchllm.records import Row
+
+_STREAMING = {"buffer_size": 1 << 20, "pre_buffer": False, "page_checksum_verification": True}
+_CELL_BYTES = 8  # also an empty one's
+_FIRST_ROWS = 16
 
 
 def rows_of(tables: Iterable[pa.Table]) -> Iterator[Row]:
@@ -16,11 +22,64 @@ def rows_of(tables: Iterable[pa.Table]) -> Iterator[Row]:
         yield from table.to_pylist()
 
 
-def rows_within(file: pq.ParquetFile, size: int) -> int:
-    """How many of a file's rows take about that many bytes, where they are widest."""
-    groups = map(file.metadata.row_group, range(file.num_row_groups))
-    widths = (group.total_byte_size // max(1, group.num_rows) for group in groups)
-    return max(1, size // max([1, *widths]))
+def parquet_tables(
+    source: Any, rows: int, size: int, columns: list[str] | None = None
+) -> Iterator[pa.Table]:
+    """A Parquet file in tables of at most that many rows, and of about that many bytes."""
+    with pq.ParquetFile(source, **_STREAMING) as file:
+        gathered: list[pa.RecordBatch] = []
+        count = weight = 0
+        for group in range(file.num_row_groups):
+            safe = max(
+                1, min(rows, size // _widest_row(source, file, group, columns, size // rows))
+            )
+            for batch in file.iter_batches(safe, [group], columns, use_threads=False):
+                own = batch.nbytes + _CELL_BYTES * len(batch) * batch.num_columns
+                if gathered and (count + len(batch) > rows or weight + own > size):
+                    yield _joined(gathered)
+                    gathered, count, weight = [], 0, 0
+                gathered.append(batch)
+                count, weight = count + len(batch), weight + own
+        if gathered:
+            yield _joined(gathered)
+
+
+def _joined(batches: list[pa.RecordBatch]) -> pa.Table:
+    return pa.Table.from_batches(batches).combine_chunks()
+
+
+def _widest_row(
+    source: Any, file: pq.ParquetFile, group: int, columns: list[str] | None, harmless: int
+) -> int:
+    """In bytes once decoded. A dictionary stores a long text once, however many rows have it."""
+    metadata = file.metadata.row_group(group)
+    rows = max(1, metadata.num_rows)
+    chunks = [metadata.column(index) for index in range(metadata.num_columns)]
+    chunks = [c for c in chunks if columns is None or c.path_in_schema.split(".")[0] in columns]
+    width = sum(c.total_uncompressed_size + _CELL_BYTES * c.num_values for c in chunks) // rows
+    repeated = [
+        chunk
+        for chunk in chunks
+        if chunk.has_dictionary_page
+        and chunk.physical_type == "BYTE_ARRAY"
+        and chunk.total_uncompressed_size > harmless
+    ]
+    if not repeated or not metadata.num_rows:
+        return max(1, width)
+    paths = [chunk.path_in_schema for chunk in repeated]
+    encoded = pq.ParquetFile(source, metadata=file.metadata, read_dictionary=paths, **_STREAMING)
+    # The first batch brings each whole dictionary.
+    first = next(encoded.iter_batches(_FIRST_ROWS, [group], paths, use_threads=False))
+    values_a_row = max(1, *(chunk.num_values // rows for chunk in repeated))
+    return max(1, width + values_a_row * sum(map(_longest_entries, first.columns)))
+
+
+def _longest_entries(array: pa.Array) -> int:
+    if pa.types.is_dictionary(array.type):
+        return int(pc.max(pc.binary_length(array.dictionary)).as_py() or 0)
+    if pa.types.is_struct(array.type):
+        return sum(map(_longest_entries, array.flatten()))
+    return _longest_entries(array.values) if array.type.num_fields else 0
 
 
 def _without_nanoseconds(column: pa.ChunkedArray) -> pa.ChunkedArray:

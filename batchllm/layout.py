@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from batchllm.disk import read_note
 from batchllm.records import Shard
 
 
@@ -41,7 +40,15 @@ class Layout:
 
     @property
     def exports(self) -> Path:
+        return self.state / "exports"
+
+    @property
+    def exports_of_format_1(self) -> Path:
         return self.state / "exports.json"
+
+    @property
+    def damaged(self) -> Path:
+        return self.state / "damaged"
 
     @property
     def history(self) -> Path:
@@ -87,10 +94,6 @@ class Layout:
 
     def worker_log(self, shard: Shard, worker: str) -> Path:
         return self.logs / f"llama-{_label(shard)}-{worker}.log"
-
-    def exported_files(self) -> dict[str, list[int]]:
-        """The signature of each file that `export` or `report` wrote."""
-        return dict(read_note(self.exports) or {})
 
     def hides(self, path: Path, pattern: Path) -> bool:
         """Whether an input pattern must not see this file, lest results be fed back in."""

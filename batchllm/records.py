@@ -25,10 +25,17 @@ class RowBatch:
     sources: list[str] = field(default_factory=list)
     lines: list[int] = field(default_factory=list)
     malformed: dict[int, str] = field(default_factory=dict)
+    excerpts: dict[int, str] = field(default_factory=dict)  # of malformed lines
+    unterminated: set[int] = field(default_factory=set)  # last lines that have no line end
     # The same rows with their own types, when the file had types.
     table: pa.Table | None = None
     # By row and then by column: the row's images, or why they cannot be read.
     images: list[dict[str, list[Image] | str]] = field(default_factory=list)
+
+    def problem(self, at: int, quoting: bool) -> str:
+        """What is wrong with a malformed row."""
+        excerpt = self.excerpts.get(at) if quoting else None
+        return f"{self.malformed[at]}: {excerpt}" if excerpt else self.malformed[at]
 
 
 @dataclass(frozen=True)
@@ -196,6 +203,7 @@ ANSWER_COLUMNS = (
 )
 # Failures that other `resources` may cure.
 RESOURCE_CAUSES = ("out of memory", "crash", "not a number")
+LOSSY_CACHES = ("q8_0", "q4_0")
 CUT_OFF = "cut off"  # the failure of an answer that ran out of tokens
 # Why thoughts were closed early: at `thinking: N`, or to leave the answer room in `max_tokens`.
 THOUGHTS_CUT = THINKING_BUDGET, THINKING_LIMIT = "thinking budget", "thinking limit"

@@ -22,3 +22,15 @@ if "child_main" in sys.orig_argv[-1]:
         warm_up(self)
     Context.warm_up = broken
 """
+# With a lease of two seconds, a run stops itself before it renames a file with $SUSPEND_AT.
+SUSPENDED = """
+import os, signal
+import batchllm.disk
+batchllm.disk.LEASE_SECONDS, replace = 2, os.replace
+def suspending(source, target):
+    if os.environ["SUSPEND_AT"] in os.path.basename(target):
+        os.environ["SUSPEND_AT"] = "nothing"
+        os.kill(os.getpid(), signal.SIGSTOP)
+    replace(source, target)
+os.replace = suspending
+"""

@@ -211,3 +211,14 @@ def test_version_and_shell_completion():
 def test_the_generated_references_are_up_to_date():
     for name, text in runpy.run_path(str(ROOT / "docs/generate.py"))["pages"]().items():
         assert (ROOT / "docs" / name).read_text() == text, "run `make docs`"
+
+
+@pytest.mark.parametrize(
+    ("fields", "gold"), [(["n"], "5.0"), (["m", "n"], '{"n": 5, "m": 5}'), (["m", "gold"], 5)]
+)
+def test_gold_is_held_against_a_json_answers_field(project, fields, gold):
+    properties = {name: {"const": 5} for name in fields}
+    project.set(json_schema={"properties": properties, "required": fields, "type": "object"})
+    project.set(max_tokens=30).write([{"prompt": "a", "gold": gold}]).run()
+    project.cli("report", project.folder / "report.html", "--gold", "gold")
+    assert "100.0% (1 of 1)" in (project.folder / "report.html").read_text()

@@ -24,21 +24,22 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         from batchllm.cli.text import printable, show_log_lines
         from batchllm.runner.imports import skip_needless_imports
+        from batchllm.runner.stopping import Stopper
 
         show_log_lines()
         skip_needless_imports()
         if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may lack a row's characters
             sys.stdout.reconfigure(errors="backslashreplace")
         try:
-            return super().invoke(ctx)
+            # Scratch folders hold the rows, so a signal must let them be removed.
+            with Stopper(owns_process=True):
+                return super().invoke(ctx)
         except BatchllmError as error:
             message, code = str(error), error.exit_code
         except BrokenPipeError:
             raise
         except OSError as error:
             message, code = f"{error}. Check the path, its permissions and the free space.", 1
-        except KeyboardInterrupt:
-            message, code = "Interrupted.", StoppedError.exit_code
         label = "" if code == StoppedError.exit_code else "Error:" + " \n"["\n" in message]
         click.echo(label + printable(message), err=True)
         sys.exit(code)

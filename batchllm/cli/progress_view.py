@@ -57,6 +57,9 @@ def failure_lines(summary: RunSummary) -> list[str]:
     lines = [f"{counted(summary.failed, 'row')} failed:"] if summary.failed else []
     for cause, count in summary.failures.most_common():
         lines.append(f"  {count:,} x {cause}: {printable(summary.examples[cause])}")
+    if summary.earlier_failed:
+        failed = counted(summary.earlier_failed, "row")
+        lines.append(f"{failed} failed in a run that was stopped. See `batchllm status`.")
     return lines
 
 

@@ -43,7 +43,7 @@ def write_starter(
     except EncodingError as error:
         raise InputError(f"{error} For `init`, that is --encoding cp1252.") from error
     if not first or not any(first.rows):
-        problem = f" {first.malformed[0]}" if first and 0 in first.malformed else ""
+        problem = f" {first.problem(0, quoting=True)}" if first and 0 in first.malformed else ""
         raise InputError(f"{input_file} has no rows to make a job from.{problem}")
     folder, why = job_file.absolute().parent, "as asked"
     if not model:

@@ -3,20 +3,23 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from jinja2 import TemplateSyntaxError
 
 from batchllm.errors import did_you_mean
+from batchllm.job import cells
 from batchllm.job.column_check import OWN_PROMPT_COLUMNS, check_columns
+from batchllm.job.conditions import Condition
 from batchllm.job.grammars import KINDS, constraint_from
 from batchllm.job.layers import read_layers
 from batchllm.job.mistakes import Location, Mistakes
 from batchllm.job.spec import ModelSpec, PromptKeys, SamplingKeys, Spec, StepSpec
 from batchllm.job.tasks import Job, Step, Task, settings_for
-from batchllm.job.templates import Condition, Template
+from batchllm.job.templates import Template
 from batchllm.records import ANSWER_COLUMNS, Constraint
 
 JobSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -92,7 +95,7 @@ def _step(
         **{key: given.get(key, getattr(spec, key)) for key in PromptKeys.model_fields}
     )
 
-    def parsed(kind: type[Parsed], source: str | None, where: Location) -> Parsed | None:
+    def parsed(kind: Callable[[str], Parsed], source: str | None, where: Location) -> Parsed | None:
         try:
             return kind(source) if source else None
         except TemplateSyntaxError as error:
@@ -112,7 +115,14 @@ def _step(
     if keys.prompt and not prompt:
         prompt = Template("{{ row }}")  # stands in, so that no check asks for a `prompt` column
     whens = [(spec.when, ("when",)), (own.when if own else None, (*at, "when"))]
-    conditions = tuple(c for source, where in whens if (c := parsed(Condition, source, where)))
+    shown = {name for part in (system, prompt) if part for name in part.variables}
+    labels = {step.name: step.keys.choices for step in earlier if step.keys.choices}
+    condition = partial(Condition, prose=(shown if prompt else {*shown, "prompt"}) - labels.keys())
+    conditions = tuple(c for source, where in whens if (c := parsed(condition, source, where)))
+    for name, value in (pair for each in conditions for pair in each.compared):
+        if name in labels and not any(cells.equal(label, value) for label in labels[name]):
+            listed = ", ".join(labels[name])
+            mistakes.add(location("when"), f"'{name}' is never {value!r}. It is one of: {listed}.")
     for key, message in _conflicts(keys, own or spec):
         mistakes.add(location(key), message)
 

@@ -34,8 +34,8 @@ _MAY_BE_A_CONTROL_TOKEN = re.compile(r"<[^\s<>]+>|\[[^\s\[\]]+\]|[\[\]]\S*~\S*[\
 
 
 class Renderer:
-    def __init__(self, task: Task) -> None:
-        self._task, self._step = task, task.step
+    def __init__(self, task: Task, keep: list[str] | None = None) -> None:
+        self._task, self._step, self._keep = task, task.step, keep
         self._modelfile = task.modelfile if isinstance(task.modelfile, Modelfile) else None
         templates = [template for template in (task.step.system, task.step.prompt) if template]
         instructions = [text for template in templates for text in template.literals]
@@ -70,14 +70,26 @@ class Renderer:
                     self._add(requests, batch, index, earlier[entry] if earlier else {})
                 except RowError as error:
                     place = f"{batch.sources[index]}:{batch.lines[index]}"
-                    answer = Answer("error").fail(error.cause, f"{place}: {error}")
+                    message = self._discreet(str(error), batch, index)
+                    answer = Answer("error").fail(error.cause, f"{place}: {message}")
                     # The same fault in the same row is the same failure, wherever the row moves.
                     _settle(requests, answer, f"{error} {row!r}")
         return requests
 
+    def _discreet(self, message: str, batch: RowBatch, index: int) -> str:
+        """Errors reach the results, the report and cron's mail, where only `keep` belongs."""
+        if self._keep is None:
+            return message
+        if index in batch.malformed:
+            return batch.problem(index, quoting=False)
+        for name, value in batch.rows[index].items():
+            if name not in self._keep and value is not None and len(str(value)) > 3:
+                message = message.replace(str(value), f"<{name}>")
+        return message
+
     def _add(self, requests: RequestBatch, batch: RowBatch, index: int, earlier: Earlier) -> None:
         if index in batch.malformed:
-            raise RowError("malformed line", batch.malformed[index])
+            raise RowError("malformed line", batch.problem(index, quoting=True))
         row, answers = batch.rows[index], _NO_ANSWERS
         if earlier:
             for name, (reason, _) in earlier.items():

@@ -6,7 +6,7 @@ import os
 import re
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -20,6 +20,7 @@ from pydantic import (
 )
 from pydantic.json_schema import SkipJsonSchema
 
+from batchllm.disk import is_a_url
 from batchllm.errors import SpecError
 from batchllm.job.inputs.frames import as_arrow_table
 from batchllm.job.yaml_source import Text, as_json, read_text
@@ -46,6 +47,8 @@ def folder_of(value: Any) -> Path:
 def _path(value: Any) -> Any:
     if not isinstance(value, str | Path) or value == "":
         raise ValueError("expected a path")
+    if is_a_url(value):
+        raise ValueError(f"{value} is a URL. Name a local path, or a folder where it is mounted")
     return os.path.normpath(folder_of(value) / os.path.expanduser(value))
 
 
@@ -211,7 +214,7 @@ class ModelSpec(SamplingKeys):
 
 class InputSpec(Section):
     path: NonEmpty
-    """A file, a glob such as `data/**/*.jsonl`, or a folder of documents."""
+    """A file, a glob such as `data/**/*.jsonl`, or a folder of data files or of documents."""
     format: (
         Literal["jsonl", "json", "csv", "tsv", "parquet", "xlsx", "text", "documents"] | None
     ) = None
@@ -339,6 +342,15 @@ class Slurm(Section):
     """An Apptainer image that has batchllm installed."""
     options: dict[Annotated[str, Field(pattern=r"^(--)?[a-z][a-z0-9_-]*$")], str | bool] = {}
     """Any other sbatch options, such as `{constraint: a100, exclusive: true}`."""
+
+    @model_validator(mode="after")
+    def _keep_what_the_job_needs(self) -> Self:
+        given = {name.removeprefix("--"): str(value) for name, value in self.options.items()}
+        if "array" in given:
+            raise ValueError("`options` cannot set `array`. Use `shards` and `max_running`")
+        if self.gpus and re.search(r"(^|,)gpu\b", given.get("gres", "")):
+            raise ValueError("both `gpus` and `options.gres` ask for GPUs. Keep `gpus`")
+        return self
 
 
 class Spec(PromptKeys):

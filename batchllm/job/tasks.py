@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from batchllm.job.conditions import Condition
 from batchllm.job.spec import ModelSpec, PromptKeys, SamplingKeys, Spec
-from batchllm.job.templates import Condition, Template
+from batchllm.job.templates import Template
 from batchllm.records import Constraint, Modelfile, Settings
 
 

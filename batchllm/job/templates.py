@@ -1,4 +1,4 @@
-"""The job's templates and conditions, and what they read."""
+"""The job's templates, and what they read."""
 
 from collections.abc import Iterator
 from itertools import groupby, takewhile
@@ -11,7 +11,7 @@ from batchllm.job.jinja import FUNCTIONS, JINJA, RowText, is_missing, parse
 from batchllm.records import Row
 
 
-class _Parsed:
+class Parsed:
     def __init__(self, tree: nodes.Template) -> None:
         called = {getattr(call.node, "name", None) for call in tree.find_all(nodes.Call)}
         self._functions = {name: function for name, function in FUNCTIONS.items() if name in called}
@@ -23,6 +23,9 @@ class _Parsed:
             if isinstance(node.node, nodes.Name) and not hasattr(dict, node.attr)
         ]
         self.names = frozenset(undeclared - {"row"})  # columns or earlier steps
+        # As in `row | tojson`, where no column is named.
+        named = sum(_column_of_row(node) is not None for node in tree.find_all(nodes.Expr))
+        self.reads_whole_row = sum(n.name == "row" for n in tree.find_all(nodes.Name)) > named
         # In the order in which they are used.
         self.variables = list(dict.fromkeys(_variables(tree, undeclared)))
         tests: Iterator[Any] = tree.find_all((nodes.If, nodes.CondExpr))
@@ -39,19 +42,24 @@ class _Parsed:
         return {"row": row, **self._functions, **present}
 
 
+def _column_of_row(node: Any) -> str | None:
+    if not isinstance(getattr(node, "node", None), nodes.Name) or node.node.name != "row":
+        return None
+    if isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Const):
+        return str(node.arg.value)
+    return node.attr if isinstance(node, nodes.Getattr) and not hasattr(dict, node.attr) else None
+
+
 def _variables(node: Any, undeclared: set[str]) -> Iterator[str]:
-    on_row = isinstance(getattr(node, "node", None), nodes.Name) and node.node.name == "row"
     if isinstance(node, nodes.Name) and node.name in undeclared - {"row"}:
         yield node.name
-    elif on_row and isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Const):
-        yield str(node.arg.value)
-    elif on_row and isinstance(node, nodes.Getattr) and not hasattr(dict, node.attr):
-        yield node.attr
+    elif (column := _column_of_row(node)) is not None:
+        yield column
     for child in node.iter_child_nodes():
         yield from _variables(child, undeclared)
 
 
-class Template(_Parsed):
+class Template(Parsed):
     def __init__(self, source: str) -> None:
         tree = parse(source)
         super().__init__(tree)
@@ -119,23 +127,3 @@ class Template(_Parsed):
 
 def _escaped(node: Any) -> str:
     return str(node.data).replace("{", "{{").replace("}", "}}")
-
-
-class Condition(_Parsed):
-    def __init__(self, source: str) -> None:
-        source = source.strip()
-        if source.startswith("{{") and source.endswith("}}"):
-            source = source[2:-2]
-        self._evaluate = JINJA.compile_expression(source, undefined_to_none=False)
-        super().__init__(parse("{{ " + source + " }}"))
-
-    def holds(self, row: Row, answers: Row) -> bool:
-        try:
-            value = self._evaluate(self._context(row, answers))
-            return bool(value.strip() if isinstance(value, str) else value)
-        except UndefinedError:
-            return False
-        except Exception as error:
-            raise RowError(
-                "template", f"`when` failed: {error} (CSV cells are text: compare `x | float`)"
-            ) from error

@@ -44,7 +44,10 @@ def sbatch_options(job: Job, shards: list[int]) -> list[str]:
     }
     switches = {"true": True, "false": False}
     for name, value in slurm.options.items():
-        options[name.removeprefix("--")] = switches.get(str(value).lower(), value or True)
+        name = name.removeprefix("--")
+        if name == "gres" and options["gres"]:  # Slurm reads only the last --gres
+            value = f"{options['gres']},{value}"
+        options[name] = switches.get(str(value).lower(), value or True)
     return [
         f"--{name}" if value is True else f"--{name}={' '.join(str(value).splitlines())}"
         for name, value in options.items()

@@ -10,7 +10,7 @@ from typing import Any
 
 from batchllm.disk import lease, read_note, write_json
 from batchllm.errors import BusyError, ResourceError
-from batchllm.job.inputs.files import find_files
+from batchllm.job.inputs.files import find_files, refuse_missing_inboxes
 from batchllm.job.tasks import Job
 from batchllm.launch.sbatch import sbatch_options, sbatch_script
 from batchllm.layout import Layout
@@ -33,6 +33,7 @@ def submit(job: Job, retry_failed: bool) -> Submission | None:
     if not shutil.which("sbatch"):
         raise ResourceError("There is no sbatch on the PATH. Submit from the cluster's login node.")
     layout, count = Layout(job.output), job.spec.slurm.shards
+    refuse_missing_inboxes(job.spec)
     pull_models(job)
     with lease(layout.lock("submit")):
         with reading(job) as workspace:

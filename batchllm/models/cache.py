@@ -9,7 +9,7 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
-from batchllm.disk import lease, read_note, remove_unfinished, replacing, signature, write_json
+from batchllm.disk import lease, read_note, remove_unfinished, replacing, signature, write_note
 from batchllm.errors import ModelError
 
 Note = Callable[[str], None]
@@ -40,7 +40,7 @@ def content_digest(path: Path, note: Note) -> str:
     with real.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     with suppress(OSError):  # a read-only cache only costs time
-        write_json(record, {"signature": current, "digest": digest})
+        write_note(record, {"signature": current, "digest": digest})
     return digest
 
 

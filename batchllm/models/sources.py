@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from batchllm.disk import read_note, write_json
+from batchllm.disk import read_note, write_note
 from batchllm.errors import ModelError
 from batchllm.models import hub, ollama
 from batchllm.models.cache import Note, cache_folder, content_digest, made_once, short_hash
@@ -91,7 +91,7 @@ class Resolver:
         self.commits[source.branch] = found
         with suppress(OSError):
             for asked in {commit, found}:
-                write_json(_record(source, asked), {"commit": found, "path": str(path)})
+                write_note(_record(source, asked), {"commit": found, "path": str(path)})
         return path
 
     def _snapshot(self, source: hub.HubSource, commit: str, names: list[str]) -> Path:

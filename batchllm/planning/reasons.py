@@ -61,7 +61,7 @@ def oversubscription(problem: Problem, gpus: list[Gpu], workers: list[WorkerPlan
     idle = len(set(gpus) - {gpu for worker in workers for gpu in worker.gpus})
     if idle and len(workers) == cpu.threads and not wishes.workers:
         yield f"{idle} of the GPUs stay idle, as each worker needs a core ({cpu.reason})."
-    if wishes.gpus and wishes.gpus > len(gpus) and wishes.device != "cpu":
+    if wishes.gpus and wishes.gpus > len(gpus) > 0:
         yield f"`resources` asks for {wishes.gpus} GPUs, but this machine allows {len(gpus)}."
     if wishes.slots and not problem.slot_cap:
         fewest = min(worker.kv_tokens for worker in workers)

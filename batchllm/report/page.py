@@ -31,8 +31,10 @@ def write_report(job: Job, file: Path, gold: str | None, force: bool) -> None:
         raise UnusableError(f"The report is a web page. End {file} in .html.")
     if gold and job.steps[-1].keys.task == "embed":
         raise UnusableError("--gold compares answers, and this job makes embeddings.")
-    if gold:  # it may be a column that the job does not keep
-        job = replace(job, spec=job.spec.model_copy(update={"keep": None}))
+    keep = job.spec.keep
+    if gold and keep is not None and folded(gold) not in map(folded, keep):
+        spec = job.spec.model_copy(update={"keep": [*keep, gold]})
+        job = replace(job, spec=spec, columns=[*job.columns, gold])
     with reading(job) as workspace, writing(workspace, file, force) as temporary:
         workspace.stage()
         results = workspace.results()
@@ -51,6 +53,7 @@ def write_report(job: Job, file: Path, gold: str | None, force: bool) -> None:
         runs = [entry for entry in history if entry["models"]][-_RUNS_SHOWN:]
         shown = [name for name in job.columns if name in inputs] or list(inputs)
         shown = list(dict.fromkeys([*shown[:_INPUT_COLUMNS_SHOWN], *([gold] if gold else [])]))
+        shown = [name for name in shown if keep is None or name in keep]
         environment = Environment(
             loader=PackageLoader("batchllm.report", "."), autoescape=True, undefined=StrictUndefined
         )

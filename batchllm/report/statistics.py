@@ -3,13 +3,18 @@
 import json
 import random
 from collections import Counter, defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import combinations, groupby
+from itertools import combinations, groupby, repeat
 from operator import itemgetter
 from typing import Any
 
 from batchllm.arrow_rows import rows_of
+from batchllm.errors import UnusableError
+from batchllm.job import cells
+from batchllm.job.inputs.headers import folded
 from batchllm.records import Row
+from batchllm.store.parsed import parse
 from batchllm.store.results import Results
 
 _SAMPLE_ROWS = 12
@@ -51,6 +56,28 @@ def _comparable(value: Any) -> str:
     return as_text(value).strip().rstrip(".").casefold()
 
 
+def _is_right(answer: Any, gold: Any, column: str) -> bool:
+    """A cell holds one field of a JSON answer, or the whole of it."""
+    if isinstance(answer, dict | list) and isinstance(gold, str):
+        whole = parse(gold)
+        gold = whole if isinstance(whole, dict | list) else gold
+    if isinstance(answer, dict) and not isinstance(gold, dict):
+        named = [name for name in answer if folded(name) == folded(column)]
+        if len(answer) > 1 and not named:
+            raise UnusableError(
+                f"--gold: the answers have several fields ({', '.join(answer)}), and '{column}' "
+                "holds no JSON object. Give the column the name of the field that it is for."
+            )
+        return _is_right(answer[(named or list(answer))[0]], gold, column)
+    if isinstance(answer, dict):
+        return all(_is_right(answer.get(key), gold.get(key), column) for key in answer | gold)
+    if isinstance(answer, list) and isinstance(gold, list):
+        return len(answer) == len(gold) and all(map(_is_right, answer, gold, repeat(column)))
+    with suppress(ValueError):  # a number that cannot be read is not the same one
+        return _comparable(answer) == _comparable(gold) or cells.equal(answer, gold)
+    return False
+
+
 class Statistics:
     def __init__(self, results: Results, gold: str | None) -> None:
         self.steps = {step: StepStatistics() for step in results.main_columns}
@@ -81,7 +108,7 @@ class Statistics:
             # With steps, the gold column is compared with the last one. A failed row is wrong.
             gold = row[self._gold] if self._gold and step == list(self.steps)[-1] else None
             if gold not in (None, "") and reason != "skipped":
-                statistics.accuracy[model].add(_comparable(answer) == _comparable(gold))
+                statistics.accuracy[model].add(_is_right(answer, gold, str(self._gold)))
             if reason not in ("stop", "length"):
                 continue
             statistics.prompt_tokens[model] += row[f"{prefix}prompt_tokens"]

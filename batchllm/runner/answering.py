@@ -1,7 +1,7 @@
 """Answer a workspace's pending requests: wave by wave, and one model after another."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from heapq import nlargest
@@ -20,6 +20,7 @@ from batchllm.runner.dispatch import Dispatcher
 from batchllm.runner.groups import Group, LogPath
 from batchllm.runner.pool import Answered, OutOfMemoryError, Pool
 from batchllm.runner.progress import Observer, Progress, RunSummary
+from batchllm.runner.proof import Proof
 from batchllm.runner.standby import Standby
 from batchllm.runner.stopping import Stopper
 from batchllm.runner.workspace import Workspace
@@ -28,7 +29,6 @@ from batchllm.store.ledger import Kind, Mask, State
 from batchllm.store.pending import Pending, settled_answers
 
 log = logging.getLogger("batchllm")
-_HOPELESS_FAILURES = 200
 _SAMPLE_WINDOWS, _SAMPLE_WIDTH = 8, 16
 
 
@@ -46,8 +46,6 @@ class Answering:
 
     def __post_init__(self) -> None:
         self._resources = self.workspace.job.spec.resources
-        seconds = self.workspace.job.spec.checkpoint_seconds
-        self._checkpoints = Checkpoints(self.workspace.log, seconds)
         self._states = {task: ledger.states() for task, ledger in self.workspace.ledgers.items()}
 
     def to_do(self, task: Task) -> Mask:
@@ -57,6 +55,20 @@ class Answering:
 
     def unfinished_rows(self) -> Mask:
         return np.asarray(np.any([self.to_do(task).any(axis=1) for task in self._states], axis=0))
+
+    def count_earlier(self, rows: Mask, since: float) -> None:
+        """Add what stopped runs have answered since then to the summary, if any of it failed."""
+        failed = {
+            task: (states == State.FAILED) & np.repeat(rows, task.samples)
+            for task, states in self._states.items()
+        }
+        self.summary.earlier_rows = self.summary.earlier_failed = 0
+        if self.retry_failed or not any(mask.any() for mask in failed.values()):
+            return
+        for task, ledger in self.workspace.ledgers.items():
+            recent = ledger.answered_since(since) & np.repeat(rows, task.samples)
+            self.summary.earlier_rows += int(recent.sum())
+            self.summary.earlier_failed += int((recent & failed[task]).sum())
 
     def run(self, rows: Mask) -> None:
         workspace = self.workspace
@@ -104,18 +116,24 @@ class Answering:
         mask = self._mask(task, rows, Kind.SETTLED)
         if not mask.any():
             return
+        checkpoints = self._checkpoints()
         for key, answer, count in settled_answers(
             self.workspace.database, self.workspace.ledgers[task], mask
         ):
-            self._record(key, answer, count)
-            self._checkpoints.write_if_due()
-        self._checkpoints.write()
+            self._record(checkpoints, key, answer, count)
+            checkpoints.write_if_due()
+        checkpoints.write()
 
     def _answer(self, group: Group, pending: Pending) -> None:
         sample = pending.sample(_SAMPLE_WINDOWS, _SAMPLE_WIDTH)
         plan = self.plans.get(group.label) or self.plan(group, sample)
+        progress = Progress(group.label, pending.rows, plan)
         too_long: dict[int, Answer] = {}  # for this plan's cache, by ticket
-        self._pass(group, pending, sample, Progress(group.label, pending.rows, plan), too_long)
+        is_proven = any((self._states[task] == State.DONE).any() for task in group.tasks)
+        proof = Proof(is_proven or self.workspace.job.spec.max_failed == 1, sample.requests)
+        self.summary.models.append(progress)
+        for requests in proof.passes(pending, self.log_path("0").parent):
+            self._pass(group, requests, sample, progress, too_long, proof)
         if not too_long:
             return
 
@@ -128,12 +146,14 @@ class Answering:
         try:
             plan = self.plan(group, sample)
         except ResourceError:
+            checkpoints = self._checkpoints()
             for request, rows in outliers():
-                self._record(request.key, too_long[request.ticket], rows)
-            self._checkpoints.write()
+                self._record(checkpoints, request.key, too_long[request.ticket], rows)
+            checkpoints.write()
         else:
-            rows = sum(rows for _, rows in outliers())
-            self._pass(group, outliers(), sample, Progress(group.label, rows, plan), None)
+            progress = Progress(group.label, sum(rows for _, rows in outliers()), plan)
+            self.summary.models.append(progress)
+            self._pass(group, outliers(), sample, progress, None, Proof(True, sample.requests))
 
     def _pass(
         self,
@@ -142,8 +162,8 @@ class Answering:
         sample: Sample,
         progress: Progress,
         too_long: dict[int, Answer] | None,
+        proof: Proof,
     ) -> None:
-        self.summary.models.append(progress)
         dispatcher, slot_cap = Dispatcher(requests, sample.requests), None
         while True:
             try:
@@ -159,7 +179,7 @@ class Answering:
             pool = Pool(assignment, dispatcher, progress, self.log_path, self.standby)
             try:
                 with self.stopper.deferred(), closing(pool.run(progress.plan.workers)) as answers:
-                    return self._collect(group, answers, progress, too_long)
+                    return self._collect(group, answers, progress, too_long, proof)
             except OutOfMemoryError as error:
                 self.stopper.check()
                 slot_cap = max(worker.slots for worker in progress.plan.workers) // 2
@@ -179,35 +199,34 @@ class Answering:
         batches: Iterator[list[Answered]],
         progress: Progress,
         too_long: dict[int, Answer] | None,
+        proof: Proof,
     ) -> None:
-        proven = any((self._states[task] == State.DONE).any() for task in group.tasks)
-        failures = 0
+        checkpoints = self._checkpoints(group.watch.check)
         try:
             for batch in batches:
                 for request, answer, rows in batch:
                     if too_long is not None and answer.cause == "out of memory":
                         too_long[request.ticket] = answer
                         progress.total -= rows
+                        proof.set_aside(request)
                         continue
-                    self._record(request.key, answer, rows)
+                    self._record(checkpoints, request.key, answer, rows)
                     progress.done += rows
-                    proven |= not answer.error
-                    # By their order, because a failure comes back sooner than an answer.
-                    failures += request.ticket < _HOPELESS_FAILURES
-                    if not proven and failures == _HOPELESS_FAILURES < progress.total:
-                        raise RunError(
-                            f"The first {failures} rows all failed, so the run stops. "
-                            f"The last one: {answer.error}. Logs: {self.log_path('0').parent}"
-                        )
-                self._checkpoints.write_if_due()
+                    proof.note(request, answer)
+                checkpoints.write_if_due()
                 progress.tick()
                 self.observer.advanced(progress)
                 self.stopper.check()
+                if proof.wants_a_sample:
+                    return
         finally:
-            self._checkpoints.write()
+            checkpoints.write()
 
-    def _record(self, key: Key, answer: Answer, rows: int) -> None:
-        self._checkpoints.add(key, answer)
+    def _checkpoints(self, check: Callable[[], None] = lambda: None) -> Checkpoints:
+        return Checkpoints(self.workspace.log, self.workspace.job.spec.checkpoint_seconds, check)
+
+    def _record(self, checkpoints: Checkpoints, key: Key, answer: Answer, rows: int) -> None:
+        checkpoints.add(key, answer)
         self.summary.count(answer, rows)
         if answer.doubt:
             self.doubts[key] = answer.doubt

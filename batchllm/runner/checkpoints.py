@@ -1,6 +1,7 @@
 """Gathers answers, and writes them to the log at least every `checkpoint_seconds`."""
 
 import time
+from collections.abc import Callable
 
 from batchllm.records import Answer, Key
 from batchllm.store.answer_log import AnswerLog, Entry
@@ -9,8 +10,9 @@ _MAX_BUFFERED_BYTES = 32 << 20
 
 
 class Checkpoints:
-    def __init__(self, log: AnswerLog, seconds: float) -> None:
-        self._log, self._seconds = log, seconds
+    def __init__(self, log: AnswerLog, seconds: float, check: Callable[[], None]) -> None:
+        """`check` raises if the answers must not be stored."""
+        self._log, self._seconds, self._check = log, seconds, check
         self._entries: list[Entry] = []
         self._size = 0
         self._oldest = 0.0
@@ -31,6 +33,7 @@ class Checkpoints:
 
     def write(self, merge: bool = False) -> None:
         setups = {entry.key.setup for entry in self._entries}
+        self._check()
         self._log.append(self._entries)
         self._entries, self._size = [], 0
         for setup in setups if merge else ():

@@ -17,7 +17,7 @@ from batchllm.planning.memory import read_ram
 from batchllm.planning.plan import Plan, Problem, WeightCache
 from batchllm.planning.planner import make_plan
 from batchllm.runner.child import Child
-from batchllm.runner.identity import write_as
+from batchllm.runner.identity import FileWatch, write_as
 from batchllm.runner.protocol import Assignment
 from batchllm.runner.standby import Standby
 from batchllm.runner.workspace import Workspace
@@ -33,6 +33,7 @@ class Group:
     tasks: list[Task]
     assignment: Assignment
     digest: str
+    watch: FileWatch
 
     @property
     def label(self) -> str:
@@ -56,7 +57,8 @@ def groups_of(workspace: Workspace) -> list[Group]:
         assert identity.files
         steps = [replace(task.settings, explains=workspace.explains) for task in tasks]
         assignment = Assignment(identity.files, steps, today)
-        groups.append(Group(tasks[0].step.wave, tasks, assignment, identity.shaping["weights"]))
+        digest, watch = identity.shaping["weights"], FileWatch(identity)
+        groups.append(Group(tasks[0].step.wave, tasks, assignment, digest, watch))
     return groups
 
 
@@ -76,6 +78,7 @@ def plan_group(
     log: Path,
     slot_cap: int | None,
 ) -> Plan:
+    group.watch.check()
     probe = standby.probe(log, hide_gpus=resources.device == "cpu")
     machine = survey(probe, resources)
     freest = max(gpus_to_use(machine, resources.device), key=lambda g: g.free, default=None)
@@ -112,6 +115,7 @@ def as_planned(group: Group, plan: Plan, log_path: LogPath) -> Assignment:
 
     def write(target: Path) -> None:
         write_as(Path(files.path), target, needs.weight_format, log_path("probe"), widen=True)
+        group.watch.check()  # the copy is named by the hash
 
     path = widened.widened_copy(group.digest, needs.weight_format, needs.file_size, write)
     return replace(group.assignment, files=replace(files, path=str(path)))

@@ -3,16 +3,18 @@
 import hashlib
 import json
 import logging
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from batchllm.errors import ModelError
+from batchllm.disk import signature
+from batchllm.errors import ModelError, StoppedError
 from batchllm.job.tasks import Job, Task
-from batchllm.models.gguf_files import model_digest
+from batchllm.models.gguf_files import model_digest, part_names
 from batchllm.models.sources import NotFetchedError, Resolver
 from batchllm.planning.cpu import read_cpu
-from batchllm.records import ModelFiles
+from batchllm.records import LOSSY_CACHES, ModelFiles
 from batchllm.runner.child import NO_GPUS, Child
 from batchllm.store.manifest import Manifest
 
@@ -29,6 +31,36 @@ class Identity:
     @property
     def setup(self) -> str:
         return hashlib.sha256(json.dumps(self.shaping, sort_keys=True).encode()).hexdigest()[:24]
+
+
+class FileWatch:
+    """Answers are stored under a hash taken earlier, so the files must still have that hash."""
+
+    def __init__(self, identity: Identity) -> None:
+        self._digests = {
+            Path(getattr(identity.files, field)): identity.shaping[name]
+            for name, field in _FILES.items()
+            if identity.files and getattr(identity.files, field)
+        }
+        self._checked: dict[Path, list[list[int]]] = {}
+
+    def check(self) -> None:
+        for path, digest in self._digests.items():
+            with suppress(FileNotFoundError):  # a worker may still have it open
+                parts = [signature(path.with_name(name)) for name in part_names(path.name)]
+                if self._checked.get(path) != parts and not _has_digest(path, digest):
+                    raise StoppedError(
+                        f"{path} changed during the run. No answer of the new file is stored; run "
+                        "the job again to go on with it."
+                    )
+                self._checked[path] = parts
+
+
+def _has_digest(path: Path, digest: str) -> bool:
+    try:
+        return model_digest(path, log.info) == digest
+    except ModelError:  # it is being written
+        return False
 
 
 def write_as(source: Path, target: Path, kind: str, log_path: Path, widen: bool = False) -> None:
@@ -70,16 +102,17 @@ def identify(
     return identities
 
 
-def description(task: Task, identity: Identity) -> dict[str, Any]:
+def description(task: Task, identity: Identity, kv_type: str) -> dict[str, Any]:
     """All that can make a task's answers stale, as the manifest keeps it."""
     more = {name: getattr(task.step.keys, name) for name in _PROMPT_KEYS}
     more |= {"max_tokens": task.settings.max_tokens, "samples": task.samples}
+    more |= {"kv_type": kv_type} if kv_type in LOSSY_CACHES else {}
     return dict(json.loads(json.dumps(identity.shaping | more | {"modelfile": task.modelfile})))
 
 
 def recorded_setup(described: dict[str, Any]) -> str:
     """The setup of a task that the manifest describes."""
-    others = (*_PROMPT_KEYS, "max_tokens", "samples", "modelfile")
+    others = (*_PROMPT_KEYS, "max_tokens", "samples", "modelfile", "kv_type")
     return Identity(None, {n: value for n, value in described.items() if n not in others}).setup
 
 

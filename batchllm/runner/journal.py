@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 
 from batchllm import __version__
-from batchllm.disk import write_json
+from batchllm.disk import write_note
 from batchllm.layout import Layout
 from batchllm.planning.explain import describe_workers
 from batchllm.records import Counters, Shard
@@ -40,7 +40,7 @@ class Journal(Observer):
                 "updated": time.time(),
                 "rows_per_second": progress.per_second(progress.done),
             }
-            write_json(self._layout.progress(self._shard), note, self._layout.scratch(self._shard))
+            write_note(self._layout.progress(self._shard), note, self._layout.scratch(self._shard))
 
     def ended(self, progress: Progress) -> None:
         self._other.ended(progress)

@@ -111,7 +111,9 @@ class Trial:
 def try_job(job: Job, count: int, stopper: Stopper, observer: Observer) -> Trial:
     began = time.monotonic()
     with Standby() as standby, reading(job, fetch_models=True) as workspace:
-        workspace.log = AnswerLog(Layout(workspace.scratch), workspace.scratch)
+        workspace.log = AnswerLog(
+            Layout(workspace.scratch), workspace.scratch, workspace.log.resources
+        )
         workspace.explains = True
         workspace.stage()
         total = workspace.carried.rows

@@ -76,6 +76,9 @@ class RunSummary:
     cut_off: int = 0  # by `max_tokens`
     truncated: int = 0
     reasoning_cut: int = 0
+    # The rows of runs that were stopped before they could weigh their failures.
+    earlier_rows: int = 0
+    earlier_failed: int = 0
     pending: int = 0  # left for a later run or another shard
     displaced: int = 0  # moved to previous/
     published: bool = False
@@ -89,7 +92,7 @@ class RunSummary:
         return self.answered + self.failed
 
     def failed_over(self, share: float) -> bool:
-        return self.failed > share * self.rows
+        return self.failed + self.earlier_failed > share * (self.rows + self.earlier_rows)
 
     def count(self, answer: Answer, rows: int) -> None:
         if answer.cause and answer.error:

@@ -1,26 +1,29 @@
 """A run: render the inputs, subtract the log, compute the rest, publish the join."""
 
-import logging
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import count
 from pathlib import Path
 
 import numpy as np
 
-from batchllm.disk import lease
+from batchllm.disk import fenced
 from batchllm.errors import ResourceError, RunError, SpecError
-from batchllm.job.inputs.files import find_files
+from batchllm.exported import Exported
+from batchllm.job.inputs.files import find_files, refuse_missing_inboxes
 from batchllm.job.tasks import Job, Task
 from batchllm.layout import Layout
 from batchllm.records import Shard
 from batchllm.runner.answering import Answering
-from batchllm.runner.identity import Identity, changes, description, identify
+from batchllm.runner.changes import say_what_changed
+from batchllm.runner.identity import Identity, identify
 from batchllm.runner.journal import Journal
 from batchllm.runner.modelfiles import with_modelfiles
+from batchllm.runner.owner import refuse_another_owner, take_ownership
 from batchllm.runner.progress import Observer, RunSummary
 from batchllm.runner.stamp import Stamp
 from batchllm.runner.standby import Standby
@@ -29,11 +32,11 @@ from batchllm.runner.stopping import TIME_LIMIT, Interrupt, Stopper
 from batchllm.runner.workspace import Workspace
 from batchllm.sizing import MIB
 from batchllm.store.claims import claiming
+from batchllm.store.history import last_report
 from batchllm.store.ledger import Mask, State
 from batchllm.store.manifest import Manifest, read_manifest, updating_manifest
 from batchllm.store.publishing import publish, refuse_foreign_results
 
-log = logging.getLogger("batchllm")
 ROWS_FAILED = 3
 _MIN_FREE_SPACE = MIB // 4
 _PUBLISH_SECONDS_AFTER_TIME_LIMIT = 6
@@ -61,15 +64,26 @@ def run_job(
     standby: Standby,
 ) -> None:
     """Fills in `summary` as it goes, so that the caller has it also after an error."""
-    layout, files = Layout(job.output), find_files(job.spec)
+    layout = Layout(job.output)
+    refuse_missing_inboxes(job.spec)
+    files = find_files(job.spec)
     summary.results = layout.results
     journal = Journal(layout, options.shard, summary, observer)
     with journal.recording(stopper), _using_output(layout, summary):
         with claiming(layout, options.shard) as scratch:
             job = with_modelfiles(job)
             manifest, identities = _pull(job, layout.worker_log(options.shard, "probe"))
-            workspace = Workspace(job, files, manifest, identities, scratch)
-            _run(workspace, options, stopper, journal, summary, standby)
+            Exported(layout).migrate()
+            for attempt in count():
+                (folder := scratch / str(attempt)).mkdir()
+                workspace = Workspace(job, files, manifest, identities, folder, may_write=True)
+                if _run(workspace, options, stopper, journal, summary, standby):
+                    break
+                shutil.rmtree(folder)
+                files = find_files(job.spec)
+                if summary.rows:
+                    limit = options.limit and 0
+                    options = replace(options, limit=limit, retry_failed=False)
         if summary.failed_over(job.spec.max_failed):
             summary.exit_code = ROWS_FAILED
 
@@ -85,8 +99,10 @@ def _pull(job: Job, log_path: Path, refresh: bool = False) -> tuple[Manifest, di
     layout = Layout(job.output)
     while True:
         draft = read_manifest(layout)
+        refuse_another_owner(job, draft)
         identities = identify(job, draft, log_path, refresh)
         with updating_manifest(layout) as manifest:
+            take_ownership(job, manifest)
             manifest.commits = draft.commits | manifest.commits
         # Another shard may have pinned another commit in the meantime.
         if draft.commits.items() <= manifest.commits.items():
@@ -100,13 +116,20 @@ def _run(
     observer: Observer,
     summary: RunSummary,
     standby: Standby,
-) -> None:
-    stamp, shard = Stamp(workspace), options.shard
+) -> bool:
+    """Returns False if what it read has gone out of date, and must be read again."""
+    stamp, shard, layout = Stamp(workspace), options.shard, workspace.layout
     counts = stamp.recorded_counts()
-    if counts and not counts["pending"] and not (options.retry_failed and counts["failed"]):
-        return
-    log_path = partial(workspace.layout.worker_log, shard)
-    workspace.stage(for_shards=shard.count > 1, keep_rows=True)
+    if counts and not counts["pending"] and not counts["failed"]:
+        return True
+    reported = last_report(layout, shard)
+    is_reported = counts and layout.published.stat().st_mtime <= reported
+    if counts and not counts["pending"] and is_reported and not options.retry_failed:
+        return True
+    workspace.stage(for_shards=shard.count > 1)
+    if workspace.kept and workspace.kept.are_outdated:
+        return False
+    log_path = partial(layout.worker_log, shard)
     answering = Answering(
         workspace, summary, stopper, observer, log_path, standby, options.retry_failed
     )
@@ -114,7 +137,10 @@ def _run(
     rows = own & answering.unfinished_rows()
     if options.limit is not None:
         rows[np.flatnonzero(rows)[options.limit :]] = False
-    _say_what_changed(workspace, answering)
+    if not summary.rows:
+        answering.count_earlier(own, reported)
+    say_what_changed(workspace, answering)
+    workspace.log.damaged.clear()
     try:
         answering.run(rows)
     except Interrupt:
@@ -125,7 +151,7 @@ def _run(
             stopper.reason = TIME_LIMIT
         raise
     standby.dismiss()  # publishing may need its memory
-    _publish(workspace, stamp, own, summary)
+    return _publish(workspace, stamp, own, summary)
 
 
 def _own_rows(workspace: Workspace, shard: Shard) -> Mask:
@@ -138,29 +164,14 @@ def _own_rows(workspace: Workspace, shard: Shard) -> Mask:
     return own
 
 
-def _say_what_changed(workspace: Workspace, answering: Answering) -> None:
-    with updating_manifest(workspace.layout) as manifest:
-        for task, identity in workspace.identities.items():
-            before, now = manifest.tasks.get(task.label), description(task, identity)
-            manifest.tasks[task.label] = now
-            to_do = answering.to_do(task)
-            if before is not None and to_do.any():
-                changed = changes(before, now)
-                cause = "rows are new, edited or unfinished"
-                if changed:
-                    cause = f"{', '.join(changed)} changed"
-                elif answering.retry_failed:
-                    cause = "failed rows are tried again"
-                log.info(
-                    f"{task.label}: {cause}: {to_do.sum():,} of {to_do.size:,} answers to compute."
-                )
-
-
-def _publish(workspace: Workspace, stamp: Stamp, own: Mask, summary: RunSummary) -> None:
+def _publish(workspace: Workspace, stamp: Stamp, own: Mask, summary: RunSummary) -> bool:
+    layout = workspace.layout
     for setup in {ledger.setup for ledger in workspace.ledgers.values()}:
         workspace.log.merge_small_parts(setup)
-    with lease(workspace.layout.lock("publish")):
+    with fenced(layout.lock("publish")) as fence:
         of_the_log = stamp.of_the_log()
+        if stamp.is_overtaken():
+            return False
         # Other shards may have answered earlier steps in the meantime.
         for wave in range(1, workspace.waves):
             workspace.render_again(wave)
@@ -168,10 +179,14 @@ def _publish(workspace: Workspace, stamp: Stamp, own: Mask, summary: RunSummary)
         counts = count_states(states.values()) | count_cuts(workspace)
         summary.pending = counts["pending"]
         if any((model[~own] == State.PENDING).any() for model in states.values()):
-            return  # the last shard to finish publishes
-        summary.displaced = publish(workspace.results(), workspace.layout, workspace.database)
+            return not workspace.log.damaged  # the last shard to finish publishes
+        results = workspace.results()
+        if workspace.log.damaged:
+            return False
+        summary.displaced += publish(results, layout, workspace.database, fence)
         summary.published = True
-        stamp.record(of_the_log, counts)
+        stamp.record(of_the_log, counts, fence)
+    return True
 
 
 @contextmanager

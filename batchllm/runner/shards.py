@@ -24,14 +24,21 @@ class RowHashes:
         first = job.steps[0]
         self._images = first.keys.images
         self._columns = first.columns
+        templates = [part for step in job.steps for part in (step.system, step.prompt) if part]
+        self._reads_whole_row = any(template.reads_whole_row for template in templates)
+        self._all_columns = list(dict.fromkeys(name for step in job.steps for name in step.columns))
         self._prefixes, self._wholes = bytearray(), bytearray()
 
     def add(self, batch: RowBatch) -> None:
         for row in batch.rows:
             text = "".join([str(row.get(name) or "") for name in self._columns])
             images = "".join([str(row.get(name)) for name in self._images])
-            self._prefixes += _hash(images or text[:PREFIX_CHARACTERS])
-            self._wholes += _hash(images + text)
+            whole = text
+            if self._reads_whole_row or len(self._all_columns) > len(self._columns):
+                names = row if self._reads_whole_row else self._all_columns
+                whole = "".join([str(row.get(name) or "") for name in names])
+            self._prefixes += _hash(images or (text or whole)[:PREFIX_CHARACTERS])
+            self._wholes += _hash(images + whole)
 
     def common_prefixes(self) -> list[int]:
         """Those that would unbalance the shards, such as one document that every row asks about."""

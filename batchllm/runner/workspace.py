@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from batchllm.disk import lease
+from batchllm.disk import fenced
 from batchllm.errors import InputError
 from batchllm.job.inputs.files import InputFile, find_files
 from batchllm.job.inputs.headers import Spellings
@@ -24,12 +24,13 @@ from batchllm.planning.memory import read_ram
 from batchllm.records import RowBatch
 from batchllm.runner.identity import Identity, identify
 from batchllm.runner.modelfiles import with_modelfiles
+from batchllm.runner.owner import refuse_another_owner
 from batchllm.runner.shards import RowHashes
 from batchllm.store.answer_log import AnswerLog
 from batchllm.store.answers import Answers
 from batchllm.store.carried import CarriedColumns
 from batchllm.store.database import Database
-from batchllm.store.kept_rows import with_kept_rows
+from batchllm.store.kept_rows import KeptRows
 from batchllm.store.ledger import Ledger, State
 from batchllm.store.manifest import Manifest, read_manifest
 from batchllm.store.parsed import parse
@@ -46,13 +47,17 @@ class Workspace:
         manifest: Manifest,
         identities: dict[Task, Identity],
         scratch: Path,
+        may_write: bool = False,
     ) -> None:
         self.job, self.files, self.manifest = job, files, manifest
         self.identities, self.scratch = identities, scratch
         self.layout = Layout(job.output)
         resources = job.spec.resources
         self.database = Database(scratch, read_cpu().threads, read_ram(resources.memory).free)
-        self.log = AnswerLog(self.layout, scratch, resources.model_dump_json(exclude_defaults=True))
+        wishes = resources.model_dump_json(exclude_defaults=True)
+        self.log = AnswerLog(self.layout, scratch, wishes, may_write)
+        self.kept: KeptRows | None = None  # once staged, if the job accumulates
+        self._may_write = may_write
         self.carried = CarriedColumns(self.database, job.spec.keep)
         self.hashes = RowHashes(job)
         self.ledgers: dict[Task, Ledger] = {}
@@ -61,11 +66,11 @@ class Workspace:
         self._spilled: list[Path] = []
         self._any_readable, self._first_malformed = False, ""
 
-    def stage(self, for_shards: bool = False, keep_rows: bool = False) -> None:
-        """Read the inputs, once. `keep_rows` stores them if the job accumulates."""
+    def stage(self, for_shards: bool = False) -> None:
+        """Read the inputs, once. A run stores them if the job accumulates."""
 
         def first_reading() -> Iterator[RowBatch]:
-            for batch in self._batches(keep_rows):
+            for batch in self._batches():
                 self.carried.add(batch)
                 self._note_malformed(batch)
                 if for_shards:
@@ -89,13 +94,14 @@ class Workspace:
     def _note_malformed(self, batch: RowBatch) -> None:
         self._any_readable |= len(batch.malformed) < len(batch.rows)
         if not self._first_malformed and 0 in batch.malformed:
-            self._first_malformed = f"{batch.sources[0]}:{batch.lines[0]}: {batch.malformed[0]}"
+            problem = batch.problem(0, quoting=self.job.spec.keep is None)
+            self._first_malformed = f"{batch.sources[0]}:{batch.lines[0]}: {problem}"
 
     def render_again(self, wave: int) -> None:
         """With the answers that the earlier steps have by now."""
         self._render(wave, (pickle.loads(path.read_bytes()) for path in self._spilled))
 
-    def _batches(self, keep_rows: bool) -> Iterator[RowBatch]:
+    def _batches(self) -> Iterator[RowBatch]:
         job = self.job
         size = max(1, BATCH_ROWS // max(task.samples for task in job.tasks))
         batches = read_batches(self.files, job.columns, log.warning, size=size)
@@ -107,17 +113,18 @@ class Workspace:
             yield from batches
             return
         with ExitStack() as locked:
-            if keep_rows:
-                locked.enter_context(lease(self.layout.lock("rows")))
-            batches = with_kept_rows(batches, self.layout, self.scratch if keep_rows else None)
-            for batch in map(Spellings(job.columns).apply, batches):
+            lock = self.layout.lock("rows")
+            self.kept = KeptRows(
+                self.layout, locked.enter_context(fenced(lock)) if self._may_write else None
+            )
+            for batch in map(Spellings(job.columns).apply, self.kept.followed_by(batches)):
                 yield finder.with_images(batch) if columns else batch
 
     def _render(self, wave: int, batches: Iterator[RowBatch]) -> None:
         with ExitStack() as opened:
             work = []
             for task in (task for task in self.job.tasks if task.step.wave == wave):
-                setup, renderer = self.identities[task].setup, Renderer(task)
+                setup, renderer = self.identities[task].setup, Renderer(task, self.job.spec.keep)
                 ledger = Ledger(self.database, self.log, setup, task.settings, task.samples)
                 ledger.head, self.ledgers[task] = (
                     renderer.head,
@@ -166,6 +173,7 @@ def reading(job: Job, fetch_models: bool = False) -> Iterator[Workspace]:
     """A workspace that leaves the output folder alone, and so needs no lock."""
     job = with_modelfiles(job)
     files, manifest = find_files(job.spec), read_manifest(Layout(job.output))
+    refuse_another_owner(job, manifest)
     with tempfile.TemporaryDirectory(prefix="batchllm-", ignore_cleanup_errors=True) as folder:
         scratch = Path(folder)
         identities = identify(job, manifest, scratch / "convert.log" if fetch_models else None)

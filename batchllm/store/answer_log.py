@@ -3,6 +3,7 @@
 Any number of processes may append. A part never changes, and a key stored twice is harmless.
 """
 
+import logging
 import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -15,12 +16,19 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from filelock import Timeout
 
-from batchllm.disk import lease, replacing
-from batchllm.errors import ResourceError
+from batchllm.disk import lease
 from batchllm.layout import Layout
 from batchllm.records import Answer, Key
-from batchllm.store.parquet import read_parquet, write_parquet
+from batchllm.store.checksums import (
+    Verifier,
+    add_checksum,
+    has_checksum,
+    set_aside,
+    write_with_checksum,
+)
+from batchllm.store.parquet import read_parquet
 
+log = logging.getLogger("batchllm")
 T = TypeVar("T")
 _TOKEN = [("token", pa.string()), ("logprob", pa.float32())]
 SCHEMA = pa.schema(
@@ -52,9 +60,13 @@ class Entry(NamedTuple):
 
 
 class AnswerLog:
-    def __init__(self, layout: Layout, scratch: Path, resources: str = "") -> None:
-        self._layout, self._scratch = layout, scratch
+    def __init__(
+        self, layout: Layout, scratch: Path, resources: str = "", may_write: bool = True
+    ) -> None:
+        self._layout, self._scratch, self._may_write = layout, scratch, may_write
         self.resources = resources  # a failure for lack of them lapses when they change
+        self._verifier = Verifier()
+        self.damaged: set[Path] = set()
 
     def parts(self, setup: str) -> list[Path]:
         """A listing made during a merge can miss both the old parts and the new one."""
@@ -64,15 +76,46 @@ class AnswerLog:
         return again
 
     def read(self, setup: str, reader: Callable[[list[Path]], T]) -> T:
-        """Call `reader` with the parts, and again if a merge took one away under it."""
+        """Call `reader` with the sound parts, and again if one was merged or damaged under it."""
         while True:
-            parts = self.parts(setup)
+            parts = self._sound_parts(setup)
             try:
-                return reader(parts)
+                result = reader(parts)
             except Exception:
-                if all(part.exists() for part in parts):
-                    _refuse_damaged(parts)
+                if self._are_sound(parts):
                     raise
+            else:
+                if self._are_sound([part for part in parts if part.exists()]):
+                    return result
+
+    def _are_sound(self, parts: list[Path]) -> bool:
+        try:
+            return all(map(self._verifier.is_sound, parts))
+        except FileNotFoundError:
+            return False
+
+    def _sound_parts(self, setup: str) -> list[Path]:
+        while True:
+            with suppress(FileNotFoundError):  # merged meanwhile
+                parts = [part for part in self.parts(setup) if self._is_usable(part)]
+                unchecked = [part for part in parts if self._may_write and not has_checksum(part)]
+                for part in unchecked:
+                    add_checksum(part)
+                if not unchecked:
+                    return parts
+
+    def _is_usable(self, part: Path) -> bool:
+        if self._verifier.is_sound(part):
+            return True
+        if self._may_write:
+            moved = set_aside(part, self._layout)
+            log.warning(
+                f"{part} is damaged. It is now {moved}, and its answers are computed again."
+            )
+        elif part not in self.damaged:
+            log.warning(f"{part} is damaged. Its answers count as pending until the next run.")
+        self.damaged.add(part)
+        return False
 
     def append(self, entries: list[Entry]) -> None:
         for setup in {entry.key.setup for entry in entries}:
@@ -91,7 +134,7 @@ class AnswerLog:
             if len(self._small_parts(setup)) <= MAX_SMALL_PARTS:
                 return
             with suppress(Timeout), lease(self._layout.lock("merge")).acquire(timeout=0):
-                self._finish_interrupted_merges(setup)
+                self.read(setup, self._finish_interrupted_merges)
                 self._merge(setup)
 
     def _merge(self, setup: str) -> None:
@@ -105,14 +148,17 @@ class AnswerLog:
             chosen.append(part)
             total += size
         sources = {_SOURCES: " ".join(part.name for part in chosen)}
-        self._write(setup, _row_groups(chosen), SCHEMA.with_metadata(sources))
+        try:
+            self._write(setup, self._row_groups(chosen), SCHEMA.with_metadata(sources))
+        except (pa.ArrowException, OSError, ValueError):
+            if self._are_sound(chosen):
+                raise
+            return  # the next reader sets it aside
         for part in chosen:
             part.unlink(missing_ok=True)
 
-    def _finish_interrupted_merges(self, setup: str) -> None:
+    def _finish_interrupted_merges(self, parts: list[Path]) -> None:
         """Or the next merge would store the leftover parts' answers a second time."""
-        parts = self.parts(setup)
-        _refuse_damaged(parts)
         sources = (pq.read_schema(part).metadata or {} for part in parts)
         merged = {name for found in sources for name in found.get(_SOURCES, b"").decode().split()}
         for part in parts:
@@ -125,21 +171,10 @@ class AnswerLog:
 
     def _write(self, setup: str, tables: Iterable[pa.Table], schema: pa.Schema = SCHEMA) -> None:
         name = f"part-{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{secrets.token_hex(6)}"
-        path = self._layout.answers / setup / f"{name}.parquet"
-        with replacing(path, self._scratch) as temporary:
-            write_parquet(temporary, schema, tables)
+        write_with_checksum(self._layout.answers / setup / name, schema, tables, self._scratch)
 
-
-def _row_groups(parts: list[Path]) -> Iterator[pa.Table]:
-    return (table.cast(SCHEMA) for part in parts for table in read_parquet(part, 4096))
-
-
-def _refuse_damaged(parts: list[Path]) -> None:
-    for part in parts:
-        try:
-            pq.read_metadata(part)
-        except pa.ArrowInvalid as error:
-            raise ResourceError(
-                f"{part} is damaged, perhaps by an interrupted copy. Restore it, or delete it to "
-                "have its answers computed again."
-            ) from error
+    def _row_groups(self, parts: list[Path]) -> Iterator[pa.Table]:
+        for part in parts:
+            yield from (table.cast(SCHEMA) for table in read_parquet(part, 4096))
+            if not self._are_sound([part]):  # or the new part's checksum would vouch for it
+                raise ValueError(f"{part} is damaged")

@@ -43,7 +43,10 @@ class CarriedColumns:
         options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
         with pa.ipc.new_file(str(path), table.schema, options=options) as writer:
             writer.write_table(table)
-        self._batches.append((path, pa.schema(list(table.schema)[2:])))
+        schema = pa.schema(list(table.schema)[2:])
+        if self._batches and schema == self._batches[-1][1]:  # a wide one is large
+            schema = self._batches[-1][1]
+        self._batches.append((path, schema))
         self.rows += len(table)
 
     def _wanted(self, name: str) -> bool:

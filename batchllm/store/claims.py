@@ -1,6 +1,5 @@
 """Keeps a second run away from the rows that one is working on."""
 
-import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -8,7 +7,7 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from batchllm.disk import LEASE_SECONDS, lease
+from batchllm.disk import LEASE_SECONDS, giving_way, lease, take_away
 from batchllm.errors import BusyError
 from batchllm.layout import Layout
 from batchllm.records import Shard
@@ -30,12 +29,16 @@ def claiming(layout: Layout, shard: Shard) -> Iterator[Path]:
                     )
             held.enter_context(lease(layout.claim(shard)))
         for folder, other in layout.scratches().items():
+            for abandoned in list(folder.glob("*")) if shard.overlaps(other) else ():
+                take_away(abandoned)
             if shard.overlaps(other):
-                shutil.rmtree(folder, ignore_errors=True)
+                _remove_if_empty(folder)
         layout.scratch(shard).mkdir(parents=True, exist_ok=True)
         held.callback(_remove_if_empty, layout.scratch(shard))
         scratch = tempfile.TemporaryDirectory(dir=layout.scratch(shard), ignore_cleanup_errors=True)
-        yield Path(held.enter_context(scratch))
+        folder = Path(held.enter_context(scratch))
+        with giving_way(folder):
+            yield folder
 
 
 def _is_held(path: Path, now: float) -> bool:

@@ -13,8 +13,9 @@ from typing import Any
 import pyarrow as pa
 
 from batchllm.arrow_rows import rows_of
-from batchllm.disk import replacing, signature, write_json
+from batchllm.disk import is_a_url, replacing
 from batchllm.errors import UnusableError
+from batchllm.exported import Exported
 from batchllm.layout import Layout
 from batchllm.records import Row
 from batchllm.store.parquet import write_parquet
@@ -27,20 +28,23 @@ _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 @contextmanager
 def exporting(path: Path, layout: Layout, force: bool) -> Iterator[Path]:
     """Yield a path to write. An existing file is replaced only if it is an untouched export."""
-    real, known = path.resolve(), layout.exported_files()
+    if is_a_url(path):
+        raise UnusableError(f"{path} is a URL. Name a local file.")
+    real, exported = path.resolve(), Exported(layout)
     if real == layout.results.resolve() or real.is_relative_to(layout.state.resolve()):
         raise UnusableError(f"{path} belongs to the job's output. Choose another name.")
     if real.exists() and not real.is_file():
         raise UnusableError(f"{path} is not a regular file. Choose another name.")
-    if real.exists() and not force and known.get(str(real)) != signature(real):
+    is_ours = real.exists() and exported.was_written_to(real) and exported.is_unchanged(real)
+    if real.exists() and not force and not is_ours:
         raise UnusableError(
             f"{path} exists, and is not an unchanged export of this job. "
             "Choose another name, or pass --force to replace it."
         )
     with replacing(real) as temporary:
         yield temporary
-    with suppress(OSError):  # the output folder may be someone else's
-        write_json(layout.exports, {**layout.exported_files(), str(real): signature(real)})
+        with suppress(OSError):  # the output folder may be someone else's
+            exported.add(temporary, real)
 
 
 def write_export(path: Path, kind: str, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:

@@ -1,14 +1,18 @@
 """A line for each run that has ended, and a small file for each that is going on."""
 
 import json
+import logging
 import os
 import time
 from contextlib import suppress
+from datetime import datetime
 from typing import Any
 
-from batchllm.disk import LEASE_SECONDS, lease, read_note
+from batchllm.disk import LEASE_SECONDS, lease, read_note, sealed, unsealed
 from batchllm.layout import Layout
+from batchllm.records import Shard
 
+log = logging.getLogger("batchllm")
 Entry = dict[str, Any]
 
 
@@ -17,16 +21,27 @@ def append_history(layout: Layout, entry: Entry) -> None:
     with lease(layout.lock("history")).acquire(timeout=5), layout.history.open("a+b") as file:
         file.seek(max(0, file.seek(0, os.SEEK_END) - 1))
         after_a_cut_line = file.read(1) not in (b"", b"\n")
-        file.write(b"\n" * after_a_cut_line + json.dumps(entry).encode() + b"\n")
+        file.write(b"\n" * after_a_cut_line + json.dumps(sealed(entry)).encode() + b"\n")
 
 
 def read_history(layout: Layout) -> list[Entry]:
     entries = []
     with suppress(FileNotFoundError), layout.history.open("rb") as file:
-        for line in file:
-            with suppress(ValueError):  # cut short by a kill or a full disk
-                entries.append(json.loads(line))
-    return entries
+        for number, line in enumerate(file, 1):
+            try:
+                entries.append(unsealed(line))
+            except ValueError:  # perhaps cut short by a kill or a full disk
+                log.info(f"{layout.history}:{number} is damaged, and is ignored.")
+    return [entry for entry in entries if isinstance(entry, dict)]
+
+
+def last_report(layout: Layout, shard: Shard) -> float:
+    """When the last run on these rows ended that came as far as to weigh its failures."""
+    ended = (entry for entry in reversed(read_history(layout)) if entry["exit_code"] in (0, 3))
+    for entry in ended:
+        if shard.overlaps(Shard(*map(int, entry["shard"].split("/")))):
+            return datetime.fromisoformat(entry["finished"]).timestamp()
+    return 0.0
 
 
 def live_runs(layout: Layout) -> list[Entry]:

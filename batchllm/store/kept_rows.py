@@ -2,48 +2,102 @@
 
 import hashlib
 import json
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from batchllm.arrow_rows import rows_of
-from batchllm.disk import replacing
 from batchllm.layout import Layout
 from batchllm.records import Image, Row, RowBatch
+from batchllm.store.kept_files import KeptFiles
 from batchllm.store.multiset import Multiset
-from batchllm.store.parquet import write_parquet
 
 _TYPED = "column:"  # before the name of each column of a typed input
-_SMALL_FILE_ROWS, _SMALL_FILE_BYTES = 10_000, 4 << 20
 
 
-def kept_files(layout: Layout) -> list[Path]:
-    return sorted(layout.kept_rows.glob("rows-*.parquet"))
+class KeptRows:
+    """A last line with no line end is kept too, until a longer one turns up in its place."""
 
+    def __init__(self, layout: Layout, fence: Path | None) -> None:
+        """With the folder of the `rows` lock, new rows are stored."""
+        self.files, self._stores = KeptFiles(layout, fence), fence is not None
+        self.are_outdated = False  # a row that was given out has been completed since
+        # By line and by the identity of the row before them: their own identities and values.
+        self._unterminated: dict[tuple[int, int], list[tuple[int, Row]]] = defaultdict(list)
 
-def with_kept_rows(
-    current: Iterable[RowBatch], layout: Layout, scratch: Path | None
-) -> Iterator[RowBatch]:
-    """The stored rows, then those that are new. With `scratch`, under a lock, these are stored."""
-    files = kept_files(layout)
-    identities = []
-    for path in files:
-        table = pq.read_table(path, use_threads=False)
-        identities.append(table["identity"].to_numpy())
-        yield _batch(table)
-    known = Multiset(np.concatenate([np.zeros(0, np.uint64), *identities]))
-    for batch in current:
-        hashes = np.array([_identity(batch, at) for at in range(len(batch.rows))], np.uint64)
-        if new := np.flatnonzero(known.surplus(hashes)).tolist():
+    def followed_by(self, current: Iterable[RowBatch]) -> Iterator[RowBatch]:
+        """The stored rows, then those that are new."""
+        identities = [np.zeros(0, np.uint64)]
+        for batch, hashes in self._stored():
+            identities.append(hashes)
+            yield batch
+        known, before = Multiset(np.concatenate(identities)), ("", 0)
+        for batch in current:
+            own = [_identity(batch, at) for at in range(len(batch.rows))]
+            # The identity of the row before each in its file, or 0.
+            neighbours = [before, *zip(batch.sources, own, strict=True)]
+            follows = [n[1] * (n[0] == s) for n, s in zip(neighbours, batch.sources, strict=False)]
+            before = neighbours[-1]
+            is_new = known.surplus(np.array(own, np.uint64))
+            completes = self._completed(batch, follows)
+            is_new[list(completes)] = True
+            if not (new := np.flatnonzero(is_new).tolist()):
+                continue
             # A malformed line is not kept: it goes when its file is mended.
             sound = [at for at in new if at not in batch.malformed]
-            if scratch and sound:
-                _store(_table(_subset(batch, sound), hashes[sound]), files, layout, scratch)
+            if self._stores and sound:
+                links = {
+                    "identity": [own[at] for at in sound],
+                    "follows": [follows[at] if at in batch.unterminated else None for at in sound],
+                    "completes": [completes.get(at) for at in sound],
+                }
+                self.files.append(_table(_subset(batch, sound), links))
+                self.are_outdated |= bool(completes)
             yield _subset(batch, new)
+
+    def _stored(self) -> Iterator[tuple[RowBatch, Any]]:
+        completed: Counter[int] = Counter()
+        for path in self.files.paths:
+            for column in self.files.read(path, ["completes"]).columns:
+                completed.update(column.drop_null().to_pylist())
+        for path in list(self.files.paths):
+            table = self.files.read(path)
+            batch, hashes = _batch(table), table["identity"].to_numpy()
+            follows = table["follows"].to_pylist() if "follows" in table.column_names else []
+            is_whole = np.ones(len(table), bool)
+            for at in (at for at, before in enumerate(follows) if before is not None):
+                if completed[identity := int(hashes[at])]:
+                    completed[identity], is_whole[at] = completed[identity] - 1, False
+                else:
+                    entry = (identity, dict(batch.rows[at]))
+                    self._unterminated[batch.lines[at], follows[at]].append(entry)
+            if is_whole.all():
+                yield batch, hashes
+            elif is_whole.any():
+                yield _subset(batch, np.flatnonzero(is_whole).tolist()), hashes[is_whole]
+
+    def _completed(self, batch: RowBatch, follows: list[int]) -> dict[int, int]:
+        """For each row that goes on where a kept one broke off, that one's identity."""
+        found = {}
+        for at, place in (
+            enumerate(zip(batch.lines, follows, strict=True)) if self._unterminated else ()
+        ):
+            for entry in self._unterminated.get(place, ()):
+                if at not in batch.malformed and _goes_on(entry[1], batch.rows[at]):
+                    self._unterminated[place].remove(entry)
+                    found[at] = entry[0]
+                    break
+        return found
+
+
+def _goes_on(cut: Row, row: Row) -> bool:
+    pairs = zip(cut.values(), row.values(), strict=False)
+    changed = [(old, new) for old, new in pairs if old != new]
+    return len(changed) == 1 and str(changed[0][1]).startswith(str(changed[0][0]))
 
 
 def _identity(batch: RowBatch, at: int) -> int:
@@ -62,14 +116,15 @@ def _subset(batch: RowBatch, chosen: list[int]) -> RowBatch:
         sources=[batch.sources[at] for at in chosen],
         lines=[batch.lines[at] for at in chosen],
         malformed={n: batch.malformed[at] for n, at in enumerate(chosen) if at in batch.malformed},
+        excerpts={n: batch.excerpts[at] for n, at in enumerate(chosen) if at in batch.excerpts},
         table=None if batch.table is None else batch.table.take(chosen),
         images=[batch.images[at] for at in chosen if batch.images],
     )
 
 
-def _table(batch: RowBatch, identities: Any) -> pa.Table:
+def _table(batch: RowBatch, hashes: dict[str, Any]) -> pa.Table:
     columns = {
-        "identity": identities,
+        **{name: pa.array(values, pa.uint64()) for name, values in hashes.items()},
         "source_file": batch.sources,
         "source_row": batch.lines,
         "images": [json.dumps(images) for images in batch.images or [{}] * len(batch.rows)],
@@ -95,14 +150,3 @@ def _batch(table: pa.Table) -> RowBatch:
             {n: v if isinstance(v, str) else [Image(*i) for i in v] for n, v in stored.items()}
         )
     return batch
-
-
-def _store(table: pa.Table, files: list[Path], layout: Layout, scratch: Path) -> None:
-    """A small last file is rewritten with the new rows, so that nightly runs leave few files."""
-    small = files and pq.read_metadata(files[-1]).num_rows < _SMALL_FILE_ROWS
-    small = small and files[-1].stat().st_size < _SMALL_FILE_BYTES
-    if small and pq.read_schema(files[-1]) == table.schema:
-        table = pa.concat_tables([pq.read_table(files.pop(), use_threads=False), table])
-    files.append(layout.kept_rows / f"rows-{len(files):08}.parquet")
-    with replacing(files[-1], scratch) as temporary:
-        write_parquet(temporary, table.schema, [table])

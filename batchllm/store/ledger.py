@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from batchllm.records import (
     CUT_OFF,
+    LOSSY_CACHES,
     RESOURCE_CAUSES,
     THINKING_LIMIT,
     THOUGHTS_CUT,
@@ -63,6 +64,12 @@ _STAGED = pa.schema(
         "error": pa.string(),
     }
 )
+
+
+def _cache_bits(resources: str) -> str:
+    """SQL. A quantized KV cache changes answers, so those hold only while it is asked for."""
+    cases = (f"WHEN contains({resources}, '\"{kind}\"') THEN {kind[1]}" for kind in LOSSY_CACHES)
+    return f"CASE {' '.join(cases)} ELSE 16 END"
 
 
 class Ledger:
@@ -153,7 +160,8 @@ class Ledger:
             AND CASE WHEN a.cause IN {RESOURCE_CAUSES}
                  THEN a.resources = {literal(self._log.resources)} AND a.max_tokens = r.max_tokens
                  ELSE true END
-            AND (a.cause IS DISTINCT FROM '{THINKING_LIMIT}' OR a.max_tokens = r.max_tokens)"""
+            AND (a.cause IS DISTINCT FROM '{THINKING_LIMIT}' OR a.max_tokens = r.max_tokens)
+            AND {_cache_bits("a.resources")} >= {_cache_bits(literal(self._log.resources))}"""
 
         def join(parts: list[Path]) -> Path | None:
             if not parts:
@@ -177,6 +185,13 @@ class Ledger:
         self.cuts = {name: int(np.count_nonzero(codes & 1 << n)) for n, name in enumerate(_CUTS)}
         codes >>= len(bits)
         return codes
+
+    def answered_since(self, moment: float) -> Mask:
+        recent = np.zeros(self.size, bool)
+        path = self._joined("true", f"AND epoch_us(a.finished_at) > {int(moment * 1e6)}")
+        for table in consume(path, 1 << 18) if path else ():
+            recent[table["position"].to_numpy()] = True
+        return recent
 
     def answers(self, columns: list[str], only_failed: bool = False) -> Answers:
         """The best answer for each position: the first success, or else the latest failure."""

@@ -1,17 +1,16 @@
 """What an output folder remembers between runs, apart from the answers."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from datetime import datetime
 from typing import Any
 
-from batchllm.disk import lease, remove_unfinished, write_json
+from batchllm.disk import fenced, unsealed, write_note
 from batchllm.errors import ResourceError
 from batchllm.layout import Layout
 
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass
@@ -24,11 +23,12 @@ class Manifest:
     tasks: dict[str, dict[str, Any]] = field(default_factory=dict)
     # Hashes of the row prefixes that are too common for one shard.
     spread_prefixes: list[int] = field(default_factory=list)
+    owner: dict[str, Any] = field(default_factory=dict)  # the job whose rows `accumulate` kept
 
 
 def read_manifest(layout: Layout) -> Manifest:
     try:
-        stored = json.loads(layout.manifest.read_bytes())
+        stored = unsealed(layout.manifest.read_bytes())
         if stored["format"] > FORMAT:
             raise ResourceError(
                 f"{layout.output} has format {stored['format']}, from a newer batchllm. "
@@ -46,10 +46,9 @@ def read_manifest(layout: Layout) -> Manifest:
 @contextmanager
 def updating_manifest(layout: Layout) -> Iterator[Manifest]:
     """One process at a time, so that shards which start together agree."""
-    with lease(layout.lock("manifest")):
+    with fenced(layout.lock("manifest")) as fence:
         manifest = read_manifest(layout)
         before = asdict(manifest) if layout.manifest.exists() else None
         yield manifest
         if asdict(manifest) != before:
-            remove_unfinished(layout.manifest)
-            write_json(layout.manifest, asdict(manifest))
+            write_note(layout.manifest, asdict(manifest), fence)

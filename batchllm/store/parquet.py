@@ -7,14 +7,14 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from batchllm.arrow_rows import rows_within
+from batchllm.arrow_rows import parquet_tables
 
 _GROUP_BYTES = 16 << 20
 
 
 def write_parquet(path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
     """Small tables are gathered into row groups of a useful size."""
-    with pq.ParquetWriter(path, schema, compression="zstd") as writer:
+    with pq.ParquetWriter(path, schema, compression="zstd", write_page_checksum=True) as writer:
         gathered, size = [], 0
         for table in tables:
             gathered.append(table)
@@ -27,9 +27,7 @@ def write_parquet(path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> 
 
 
 def read_parquet(path: Path, rows: int, columns: list[str] | None = None) -> Iterator[pa.Table]:
-    with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-        rows = min(rows, rows_within(file, 2 * _GROUP_BYTES)) if columns is None else rows
-        yield from map(pa.table, file.iter_batches(rows, columns=columns, use_threads=False))
+    return parquet_tables(path, rows, 2 * _GROUP_BYTES, columns)
 
 
 class Cursor:

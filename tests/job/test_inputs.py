@@ -1,11 +1,13 @@
 import datetime
 import gzip
 import json
+import zipfile
 
 import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import xlwt
 
 from batchllm import InputError
 from batchllm.job.inputs import text as text_module
@@ -95,6 +97,79 @@ def test_workbooks(read, tmp_path):
     assert len(read("b.xlsx", sheet="Data Copy")) == 2
 
 
+@pytest.mark.parametrize(
+    ("code", "value", "expected"),
+    [
+        ("00000", 2134, "02134"),
+        ("0%", 0.15, "15%"),
+        ("0.0%", 0.1555, "15.6%"),
+        ("0.00", 2.675, "2.68"),
+        ("0.00", -0.001, "0.00"),
+        ("#.##", 0.5, ".5"),
+        ("#,##0", -1234567, "-1,234,567"),
+        ('0.0,, "M"', 1234567, "1.2 M"),
+        ("000-00-0000", 12345678, "012-34-5678"),
+        ('"$"#,##0.00', 1234.5, "$1,234.50"),
+        ("[$€-407] #,##0.00", 3, "€ 3.00"),
+        ("#,##0.00;[Red](#,##0.00)", -5, "(5.00)"),
+        ('_($* #,##0_);_($* (#,##0);_($* "-"??_);_(@_)', 1200, "$1,200"),
+        ("[<=9999999]###-####;(###) ###-####", 5551234567, "(555) 123-4567"),
+        (r'General\ "kg"', 2.5, "2.5 kg"),
+        ("0.00E+00", 12345, "12345"),
+        (";;;", 7, "7"),
+    ],
+)
+@pytest.mark.parametrize("kind", ["xlsx", "xls"])
+def test_a_number_reads_as_its_format_shows_it(read, tmp_path, kind, code, value, expected):
+    if kind == "xlsx":
+        book = openpyxl.Workbook()
+        book.active["B2"], book.active["B3"] = "text", value
+        book.active["B3"].number_format = code
+    else:
+        sheet = (book := xlwt.Workbook()).add_sheet("Data")
+        sheet.write(1, 1, "text")
+        sheet.write(2, 1, value, xlwt.easyxf(num_format_str=code))
+    book.save(tmp_path / f"b.{kind}")
+    assert read(f"b.{kind}") == [{"text": expected}]
+
+
+def test_an_open_document_sheet_reads_as_it_is_shown(read, tmp_path):
+    names = ("office", "table", "text")
+    spaces = " ".join(f'xmlns:{n}="urn:oasis:names:tc:opendocument:xmlns:{n}:1.0"' for n in names)
+    cell = '<table:table-cell office:value-type="{}" {}><text:p>{}</text:p></table:table-cell>'
+    rows = [
+        [cell.format("string", "", "id"), cell.format("string", "", "text")],
+        [
+            cell.format("float", 'office:value="7"', "007"),
+            cell.format("percentage", 'office:value="0.15"', "15%"),
+        ],
+    ]
+    table = "".join(f"<table:table-row>{''.join(cells)}</table:table-row>" for cells in rows)
+    with zipfile.ZipFile(tmp_path / "b.ods", "w") as archive:
+        archive.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        archive.writestr("META-INF/manifest.xml", "<manifest/>")
+        archive.writestr(
+            "content.xml",
+            f"<office:document-content {spaces}><office:body><office:spreadsheet>"
+            f'<table:table table:name="Data">{table}</table:table>'
+            "</office:spreadsheet></office:body></office:document-content>",
+        )
+    assert read("b.ods") == [{"id": "007", "text": "15%"}]
+
+
+@pytest.mark.parametrize(
+    ("lines", "texts"),
+    [
+        ([r'1,"a \"smart\" lamp"', r"2,C:\dir"], ['a "smart" lamp', r"C:\dir"]),
+        ([r'1,"5\""', r'2,"a\\b, \"c\", d"'], ['5"', r'a\b, "c", d']),
+        ([r'1,"say \"hi', r'there\""', "2,x"], ['say "hi\nthere"', "x"]),
+        ([r'1,"C:\"', r'2,"{""a"": ""\""""}"'], ["C:\\", r'{"a": "\""}']),
+    ],
+)
+def test_quotes_escaped_with_a_backslash_and_backslashes_that_escape_nothing(read, lines, texts):
+    assert [row["text"] for row in read("t.csv", "\n".join(["id,text", *lines, ""]))] == texts
+
+
 def test_text_and_documents(read, tmp_path):
     assert read("p.txt", "one\r\n\r\n two\u2028half") == [
         {"prompt": "one"},
@@ -155,7 +230,6 @@ def test_a_row_past_the_size_limit_fails_alone(read):
     [
         ("t.jsonl", b'{"id": "1", "text": "a"}\n{"id": "2", "te'),
         ("t.jsonl", '{"id": "1", "text": "a"}\n{"text": "é'.encode()[:-1]),
-        ("t.json", b'[{"id": "1", "text": "a"},\n{"id": "2", "te'),
         ("t.csv", b'id,text\n1,a\n2,"half'),
         ("t.csv", b"id,text\n1,a\n2"),
     ],
@@ -177,10 +251,11 @@ def test_a_last_line_still_being_written_waits(read, name, content):
         ("t.csv.gz", gzip.compress(CSV.encode())[:-12], "Cannot read"),
         ("t.parquet", "not parquet", "Cannot read"),
         ("t.xlsx", "not a workbook", "not a readable workbook"),
+        ("t.json", '[{"id": "1", "text": "a"},\n{"id": "2", "te', "ends inside its JSON array"),
         ("t.dat", "?", "format: csv"),
         ("absent*.csv", None, "No input file matches"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_an_unusable_file_names_the_cause(read, name, content, hint):
     with pytest.raises(InputError, match=hint):

@@ -1,7 +1,10 @@
+from datetime import date
+
 import pytest
 
 from batchllm.errors import RowError
-from batchllm.job.templates import Condition, Template
+from batchllm.job.conditions import Condition
+from batchllm.job.templates import Template
 
 
 @pytest.mark.parametrize(
@@ -53,6 +56,46 @@ def test_the_rows_text_is_told_from_the_templates():
     )
     text, spans = template.render_marked({"x": "<a>", "ts": ["1", "22"]}, {})
     assert [text[start:end] for start, end in spans] == ["<a>", "1", "22", "<A>"]
+
+
+@pytest.mark.parametrize(
+    ("source", "holding", "others"),
+    [
+        (
+            "x",
+            ["TRUE", "1", "yes", "text", True, 2],
+            ["FALSE", " false", "0", "0.0", "No", "#N/A", 0],
+        ),
+        ("not x", ["FALSE", "0", "", None], ["TRUE"]),
+        ("x and 1 or row['x']", ["1"], ["FALSE"]),
+        ("x == 5", ["5", " 5.0", 5, 5.0], ["50", "five", "", None]),
+        ("x | trim != 5", ["4", "five"], ["5"]),
+        ("x == '5'", ["5", 5], [4]),
+        ("x in [4, 5]", ["4", 5], ["3"]),
+        ("x == true", ["TRUE", "1", "yes", True], ["FALSE", "maybe", ""]),
+        ("x is false", ["FALSE", "0", False], ["TRUE", ""]),
+        ("x == 'open'", ["open", "Open "], ["opened"]),
+        ("x == 1234567890123456789", ["1234567890123456789"], ["1234567890123456788"]),
+        ("3 < x <= 1200", ["10", "$1,200.00", 4], ["3", "(5)", "", "N/A"]),
+        ("x > '9'", ["10"], ["8"]),
+        ("x | float >= 0.15", ["15%", "1,200"], ["14%", "none"]),
+        ("x * 2 + x == 9", ["3"], ["33", ""]),
+        ("x >= '2024-02-01'", ["2024-03-01", date(2024, 2, 1)], ["2023-12-31", ""]),
+        ("x is number and x > 3", ["4"], ["many"]),
+        ("absent == 1 or 'b' in x", ["abc"], ["c"]),
+    ],
+)
+def test_a_condition_reads_cells_as_a_spreadsheet_does(source, holding, others):
+    found = [value for value in holding + others if Condition(source).holds({"x": value}, {})]
+    assert found == holding
+
+
+@pytest.mark.parametrize(
+    ("source", "cell"), [("x > 3", "many"), ("x > 3", "4,5"), ("x == 4.5", "4,5")]
+)
+def test_a_cell_that_is_no_number_fails_with_the_fix(source, cell):
+    with pytest.raises(RowError, match="replace"):
+        Condition(source).holds({"x": cell}, {})
 
 
 @pytest.mark.parametrize("source", ["answer", "{{ answer }}", "answer | trim != ''"])

@@ -6,8 +6,10 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
+from batchllm.job.inputs.backslashes import Backslashes
 from batchllm.job.inputs.files import InputFile
 from batchllm.job.inputs.headers import SEARCHED_ROWS, Header, column_names, filled, find_header
+from batchllm.job.inputs.surveys import without_survey_headers
 from batchllm.job.inputs.text import (
     MAX_ROW_CHARACTERS,
     TOO_LARGE,
@@ -15,6 +17,7 @@ from batchllm.job.inputs.text import (
     Record,
     UnfinishedError,
     read_lines,
+    row_of,
 )
 
 _NEVER = "\ud800"  # a delimiter that no decoded text holds
@@ -35,7 +38,8 @@ def read_delimited(file: InputFile, wanted: list[str]) -> Iterator[Record]:
     }
     if headers:
         delimiter = max(headers, key=lambda candidate: headers[candidate][:2])
-        yield from _rows(file, start, lines, delimiter, headers[delimiter], wanted)
+        rows = _rows(file, start, lines, delimiter, headers[delimiter], wanted)
+        yield from without_survey_headers(file, rows)
     if unfinished:
         raise unfinished
 
@@ -61,8 +65,8 @@ def _split(lines: list[str], delimiter: str) -> list[list[str]]:
 class _Feed:
     """Gives lines to the csv module, and can take back those that a stray quote swallowed."""
 
-    def __init__(self, lines: Iterable[str]) -> None:
-        self._lines = iter(lines)
+    def __init__(self, lines: Iterable[str], backslashes: Backslashes) -> None:
+        self._lines, self._backslashes = iter(lines), backslashes
         self._returned: deque[str] = deque()
         self.taken: list[str] = []
 
@@ -72,7 +76,7 @@ class _Feed:
     def __next__(self) -> str:
         line = self._returned.popleft() if self._returned else next(self._lines)
         self.taken.append(line)
-        return line
+        return self._backslashes.rewritten(line, len(self.taken) == 1) if "\\" in line else line
 
     def keep_first(self) -> None:
         self._returned.extendleft(reversed(self.taken[1:]))
@@ -87,7 +91,8 @@ def _rows(
     header: Header,
     wanted: list[str],
 ) -> Iterator[Record]:
-    feed = _Feed(chain(start[header.row :], rest))
+    backslashes = Backslashes(delimiter)
+    feed = _Feed(chain(start[header.row :], rest), backslashes)
     titles = next(csv.reader(feed, delimiter=delimiter, skipinitialspace=delimiter != " "))
     names = column_names(titles, wanted, f"{file.name}:{header.row + 1}")
     width = len(names)
@@ -109,6 +114,8 @@ def _rows(
         try:
             cells = next(reader, None)
             if cells is None:
+                if backslashes.are_in_use:
+                    file.new_readings.add('\\" in a quoted cell is a quote')
                 return
             if len(cells) > width and filled(cells[width:]):
                 problem = f"{len(cells)} cells where the header has {width}"
@@ -127,8 +134,12 @@ def _rows(
         elif problem:
             feed.keep_first()
             advice = f'put "quotes" around a cell that holds {delimiter!r}, and double those inside'
-            yield number, Malformed(f"{problem} ({advice}): {feed.taken[0][:120].rstrip()}"), 0
+            yield (
+                number,
+                Malformed(f"{problem} ({advice})", excerpt=feed.taken[0][:120].rstrip()),
+                0,
+            )
         elif (content := "".join(cells)).strip() and (width == 1 or cells != titles):
             if len(cells) < width and not feed.taken[-1].endswith("\n"):
                 raise UnfinishedError(number)
-            yield number, dict(zip(names, cells, strict=False)), len(content)
+            yield number, row_of(zip(names, cells, strict=False), feed.taken[-1]), len(content)

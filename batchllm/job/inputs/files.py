@@ -2,25 +2,17 @@
 
 import glob
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path
 
-from batchllm.disk import signature
 from batchllm.errors import InputError, did_you_mean
+from batchllm.exported import Exported
+from batchllm.job.inputs import folders
 from batchllm.job.spec import InputSpec, Spec
 from batchllm.layout import Layout
-
-COMPRESSION = {".gz": "gzip", ".zst": "zstd"}
-_FORMATS = {
-    **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
-    **dict.fromkeys((".tsv", ".tab"), "tsv"),
-    **dict.fromkeys((".parquet", ".pq"), "parquet"),
-    **dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods"), "xlsx"),
-    ".json": "json",
-    ".csv": "csv",
-    ".txt": "text",
-}
+from batchllm.records import Row
 
 
 @dataclass(frozen=True)
@@ -30,78 +22,116 @@ class InputFile:
     format: str
     options: InputSpec
     folder: Path  # where the paths in its rows start
+    partition: Row = field(default_factory=dict)  # the columns that its path gives
+    is_in_an_inbox: bool = False
+    # How its reading differs from that of format 1, in words. Readers add to it.
+    new_readings: set[str] = field(default_factory=set)
+
+
+def pattern_of(entry: InputSpec) -> Path:
+    return Path(os.path.normpath(Path(entry.folder, os.path.expanduser(entry.path))))
 
 
 def find_files(spec: Spec) -> list[InputFile]:
     """Each file once, by name within each entry of `inputs`."""
     layout = Layout(Path(spec.output).resolve()) if spec.output else None
-    exports = layout.exported_files() if layout else {}
+    exported = Exported(layout) if layout else None
     files: dict[object, InputFile] = {}
     for entry in spec.inputs:
         if entry.table is not None:
             files[id(entry)] = InputFile(Path(), entry.path, "table", entry, Path(entry.folder))
             continue
-        pattern = Path(os.path.normpath(Path(entry.folder, os.path.expanduser(entry.path))))
-        matched = False
-        for file in _matches(entry, pattern):
-            real = file.path.resolve()
-            if layout and (
-                layout.hides(real, pattern) or exports.get(str(real)) == signature(real)
-            ):
-                continue
-            if not file.format:
-                raise InputError(
-                    f"{file.name}: cannot tell the format from the extension. Name it, as in "
-                    f"`inputs: {{path: '{entry.path}', format: csv}}`; `format: documents` makes "
-                    "each file one row."
-                )
-            files.setdefault((real, entry.sheet), file)
-            matched = True
-        if not matched and not spec.accumulate:
-            nearby = os.listdir(pattern.parent) if os.access(pattern.parent, os.R_OK) else []
-            raise InputError(
-                f"No input file matches {pattern}.{did_you_mean(pattern.name, nearby)}"
-            )
+        pattern = pattern_of(entry)
+
+        def is_an_input(path: Path, pattern: Path = pattern) -> bool:
+            if not path.exists():
+                raise InputError(f"{path} is gone, or is a broken link. Restore it, or remove it.")
+            if not layout or not exported or not path.is_file():
+                return path.is_file()
+            return not layout.hides(path.resolve(), pattern) and not _is_an_export(path, exported)
+
+        paths, are_documents = _matches(entry, pattern, is_an_input)
+        for path in paths:
+            file = _described(path, entry, pattern, are_documents, spec.accumulate)
+            files.setdefault((path.resolve(), entry.sheet), file)
+        if not paths and not spec.accumulate:
+            raise InputError(f"No input file matches {pattern}.{_similar(pattern)}")
     return list(files.values())
 
 
-def _matches(entry: InputSpec, pattern: Path) -> Iterator[InputFile]:
-    def name(path: Path) -> str:
-        relative = not os.path.isabs(os.path.expanduser(entry.path))
-        text = os.path.relpath(path, entry.folder) if relative else str(path)
-        return os.fsencode(text).decode(errors="backslashreplace")
+def refuse_missing_inboxes(spec: Spec) -> None:
+    """An empty inbox is no error, but one that is not there is a typo or a disk not mounted."""
+    for entry in spec.inputs:
+        if entry.table is not None or entry.files is not None or pattern_of(entry).exists():
+            continue
+        parts = Path(os.path.expanduser(entry.path)).parts
+        fixed = list(takewhile(lambda part: not glob.has_magic(part), parts))
+        folder = Path(os.path.normpath(Path(entry.folder, *fixed)))
+        folder = folder.parent if len(fixed) == len(parts) and folder.suffix else folder
+        if not folder.is_dir():
+            raise InputError(
+                f"There is no folder {folder}.{_similar(folder)} Create it, or mend `inputs`."
+            )
 
-    folder = pattern if pattern.is_dir() else None
+
+def _similar(path: Path) -> str:
+    return did_you_mean(
+        path.name, os.listdir(path.parent) if os.access(path.parent, os.R_OK) else []
+    )
+
+
+def _is_an_export(path: Path, exported: Exported) -> bool:
+    if exported.is_unchanged(path.resolve()):
+        return True
+    if exported.was_written_to(path.resolve()):
+        raise InputError(
+            f"{path} is among the inputs, but it is an export of this job that has changed since. "
+            "Move it away, or rename it if it is meant as an input."
+        )
+    return False
+
+
+def _matches(
+    entry: InputSpec, pattern: Path, is_an_input: Callable[[Path], bool]
+) -> tuple[list[Path], bool]:
+    """The files, and whether they are a folder's documents."""
+    if pattern.is_dir():
+        found = folders.walk(pattern) if entry.files is None else map(Path, entry.files)
+        return folders.sort_out(pattern, sorted(filter(is_an_input, found)), entry.format)
     if entry.files is not None:
         paths = list(map(Path, entry.files))
-    elif folder:
-        paths = sorted(_walk(folder))
     elif pattern.is_file():
         paths = [pattern]
     elif os.path.lexists(pattern):
         raise InputError(f"{pattern} is a pipe or a broken link. Inputs must be regular files.")
     else:
-        found = glob.glob(os.path.expanduser(entry.path), root_dir=entry.folder, recursive=True)
-        paths = [Path(os.path.normpath(Path(entry.folder, match))) for match in sorted(found)]
-    for path in paths:
-        if not path.exists():
-            raise InputError(f"{path} is gone, or is a broken link. Restore it, or remove it.")
-        # Office writes ~$name beside each open file.
-        if path.is_file() and not path.name.startswith("~$"):
-            kind = entry.format or ("documents" if folder else _format_of(path))
-            start = folder or Path(entry.folder) if kind == "documents" else path.parent
-            yield InputFile(path, name(path), kind, entry, start)
+        names = glob.glob(os.path.expanduser(entry.path), root_dir=entry.folder, recursive=True)
+        paths = [Path(os.path.normpath(Path(entry.folder, name))) for name in sorted(names)]
+    return [path for path in paths if not folders.is_a_marker(path) and is_an_input(path)], False
 
 
-def _walk(folder: Path) -> Iterator[Path]:
-    def refuse(error: OSError) -> None:
-        raise InputError(f"Cannot read the folder {error.filename}: {error.strerror}.")
-
-    for parent, folders, names in os.walk(folder, onerror=refuse):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        yield from (Path(parent, name) for name in names if not name.startswith("."))
-
-
-def _format_of(path: Path) -> str:
-    plain = path.with_suffix("") if path.suffix.lower() in COMPRESSION else path
-    return _FORMATS.get(plain.suffix.lower(), "")
+def _described(
+    path: Path, entry: InputSpec, pattern: Path, is_a_document: bool, is_in_an_inbox: bool
+) -> InputFile:
+    is_relative = not os.path.isabs(os.path.expanduser(entry.path))
+    name = os.path.relpath(path, entry.folder) if is_relative else str(path)
+    name = os.fsencode(name).decode(errors="backslashreplace")
+    kind = entry.format or ("documents" if is_a_document else folders.format_of(path))
+    if not kind:
+        raise InputError(
+            f"{name}: cannot tell the format from the extension. Name it, as in "
+            f"`inputs: {{path: '{entry.path}', format: csv}}`; `format: documents` makes "
+            "each file one row."
+        )
+    is_in_a_folder = pattern in path.parents
+    if kind == "documents":
+        return InputFile(path, name, kind, entry, pattern if is_in_a_folder else Path(entry.folder))
+    partition = folders.partition_columns(path, Path(entry.folder))
+    file = InputFile(path, name, kind, entry, path.parent, partition, is_in_an_inbox)
+    if is_in_a_folder and not entry.format:
+        file.new_readings.add(
+            "a folder of data files gives their rows, and not a row for each file"
+        )
+    if partition:
+        file.new_readings.add("folders such as lang=de give a column")
+    return file

@@ -38,7 +38,9 @@ class ImageFinder:
         if isinstance(value, str):
             return self._at_path(self._folders.get(source, Path()) / Path(value).expanduser())
         if not isinstance(value, bytes):
-            raise ValueError(f"expected an image's path or bytes, not {value!r:.60}")
+            raise ValueError(
+                f"expected an image's path or bytes, not a value of type {type(value).__name__}"
+            )
         digest = hashlib.sha256(value).hexdigest()
         path = self._scratch / f"image-{digest[:32]}"
         if not path.exists():

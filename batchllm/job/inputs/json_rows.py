@@ -55,7 +55,7 @@ def _lines(file: InputFile) -> Iterator[Record]:
                 if not line.endswith("\n"):
                     raise UnfinishedError(number) from error
                 reason = str(error).replace("line 1 ", "").partition(" (char")[0]
-                yield number, Malformed(f"not valid JSON ({reason}): {text[:120]}"), 0
+                yield number, Malformed(f"not valid JSON ({reason})", excerpt=text[:120]), 0
 
 
 def _values(file: InputFile) -> Iterator[Record]:
@@ -80,8 +80,10 @@ def _values(file: InputFile) -> Iterator[Record]:
         line, at = line + gap[0].count("\n"), gap.end()
         if at == len(text):
             if not read_on():
+                if in_array:
+                    raise _cut_short(file, line)
                 return
-        elif text[at] == "[]"[in_array]:
+        elif text[at] == ("]" if in_array else "["):
             in_array, at = not in_array, at + 1
         else:
             try:
@@ -96,22 +98,32 @@ def _values(file: InputFile) -> Iterator[Record]:
                     cause = TOO_LARGE if at_the_end else getattr(error, "msg", error)
                     raise InputError(f"{file.name}:{line}: not valid JSON: {cause}.") from error
                 if not read_on():
-                    raise UnfinishedError(line) from error
+                    raise _cut_short(file, line) if in_array else UnfinishedError(line) from error
             else:
                 yield line, _row(value, text[at:end]), end - at
                 line, at = line + text.count("\n", at, end), end
 
 
+def _cut_short(file: InputFile, line: int) -> Exception:
+    """An array is written anew each time, so any number of its rows may be missing."""
+    if file.is_in_an_inbox:  # where no result depends on its row being there
+        return UnfinishedError(line)
+    return InputError(
+        f"{file.name}:{line}: the file ends inside its JSON array. Wait until it is written, or "
+        "copy it again."
+    )
+
+
 def _row(value: Any, text: str) -> Row | Malformed:
     if type(value) is not dict:
-        return Malformed(f'expected an object such as {{"prompt": "..."}}, not: {text[:120]}')
+        return Malformed('expected an object such as {"prompt": "..."}', excerpt=text[:120])
     if text.count("{") + text.count("[") > MAX_NESTING and _is_deeper(value, MAX_NESTING):
         return _TOO_DEEP
     if "\\u" in text and _SURROGATE.search(text):
         try:
             json.dumps(value, ensure_ascii=False).encode()
         except UnicodeEncodeError:
-            return Malformed(f"a \\u escape is half of a character: {text[:120]}")
+            return Malformed("a \\u escape is half of a character", excerpt=text[:120])
     return value
 
 

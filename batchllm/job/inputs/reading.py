@@ -5,18 +5,19 @@ from contextlib import contextmanager
 from itertools import groupby
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from batchllm.arrow_rows import rows_of, rows_within
+from batchllm.arrow_rows import parquet_tables, rows_of
 from batchllm.errors import InputError
 from batchllm.job.inputs.delimited import read_delimited
-from batchllm.job.inputs.files import COMPRESSION, InputFile
+from batchllm.job.inputs.files import InputFile
+from batchllm.job.inputs.folders import COMPRESSION
 from batchllm.job.inputs.headers import Spellings, column_names
 from batchllm.job.inputs.json_rows import read_json
 from batchllm.job.inputs.text import (
     Malformed,
     Record,
     UnfinishedError,
+    Unterminated,
     open_bytes,
     read_document,
     read_prompts,
@@ -26,6 +27,7 @@ from batchllm.records import RowBatch
 
 BATCH_ROWS = 20_000
 BATCH_CHARACTERS = 8 << 20
+BATCH_CELLS = 1 << 20  # empty ones take memory too
 _READERS: dict[str, Callable[[InputFile, list[str]], Iterator[Record]]] = {
     "jsonl": read_json,
     "json": read_json,
@@ -78,19 +80,28 @@ def _gathered(
     size: int,
 ) -> Iterator[RowBatch]:
     batch, characters = RowBatch(), 0
+    columns: set[str] = set()
     for file in files:
         with _reading(file, note):
             for line, row, length in _READERS[file.format](file, wanted):
                 if isinstance(row, Malformed):
                     batch.malformed[len(batch.rows)] = row.problem
+                    batch.excerpts[len(batch.rows)] = row.excerpt
                     row = row.readable
+                elif type(row) is Unterminated:
+                    batch.unterminated.add(len(batch.rows))
+                    row = dict(row)
+                if file.partition:
+                    row = row | {n: value for n, value in file.partition.items() if n not in row}
+                columns.update(row)
                 batch.rows.append(row)
                 batch.sources.append(file.name)
                 batch.lines.append(line)
                 characters += length
-                if len(batch.rows) >= limit or characters >= BATCH_CHARACTERS:
+                is_large = len(batch.rows) * len(columns) >= BATCH_CELLS
+                if is_large or len(batch.rows) >= limit or characters >= BATCH_CHARACTERS:
                     yield batch
-                    batch, characters, limit = RowBatch(), 0, size
+                    batch, characters, columns, limit = RowBatch(), 0, set(), size
     if batch.rows:
         yield batch
 
@@ -100,20 +111,22 @@ def _typed_batches(file: InputFile, wanted: list[str], size: int) -> Iterator[Ro
     for piece in _record_batches(file, size):
         names = column_names([name or "column" for name in piece.schema.names], wanted, file.name)
         table = pa.table(piece).rename_columns(names)
+        for name in (name for name in file.partition if name not in names):
+            value = pa.scalar(file.partition[name], pa.string())
+            table = table.append_column(name, pa.repeat(value, len(table)))
         lines = list(range(done + 1, done + len(table) + 1))
         yield RowBatch(list(rows_of([table])), [file.name] * len(table), lines, table=table)
         done += len(table)
 
 
-def _record_batches(file: InputFile, size: int) -> Iterator[pa.RecordBatch]:
+def _record_batches(file: InputFile, size: int) -> Iterator[pa.Table]:
     if file.format == "table":
         table = file.options.table
+        size = min(size, BATCH_CELLS // max(1, table.num_columns))
         rows = BATCH_CHARACTERS * len(table) // max(1, table.nbytes)
         yield from filter(len, table.to_batches(max(1, min(size, rows))))
         return
     with open_bytes(file) as stream:
         compressed = file.path.suffix.lower() in COMPRESSION
         source = pa.BufferReader(stream.read()) if compressed else stream
-        parquet = pq.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
-        rows = min(size, rows_within(parquet, BATCH_CHARACTERS))
-        yield from parquet.iter_batches(rows, use_threads=False)
+        yield from parquet_tables(source, size, BATCH_CHARACTERS)

@@ -10,7 +10,8 @@ import pyarrow as pa
 import webencodings
 
 from batchllm.errors import InputError
-from batchllm.job.inputs.files import COMPRESSION, InputFile
+from batchllm.job.inputs.files import InputFile
+from batchllm.job.inputs.folders import COMPRESSION
 from batchllm.records import Row
 
 MAX_ROW_CHARACTERS = 16 << 20
@@ -22,6 +23,15 @@ _NOT_PLAIN_TEXT = (".pdf", ".doc", ".docx", ".odt", ".ppt", ".pptx", ".epub")
 class Malformed(NamedTuple):
     problem: str
     readable: Row = {}  # noqa: RUF012
+    excerpt: str = ""  # of the line, which may hold columns that the job is not to keep
+
+
+class Unterminated(dict[str, Any]):
+    """A row from a last line with no line end. It may be whole, or still being written."""
+
+
+def row_of(values: Any, line: str) -> Row:
+    return dict(values) if line.endswith("\n") else Unterminated(values)
 
 
 # A row or what is wrong with it, after its line number and before its size in characters.
@@ -99,7 +109,7 @@ def read_prompts(file: InputFile, wanted: list[str]) -> Iterator[Record]:
         if len(line) > MAX_ROW_CHARACTERS:
             yield number, Malformed(TOO_LARGE), 0
         elif not line.isspace():
-            yield number, {"prompt": line.removesuffix("\n")}, len(line)
+            yield number, row_of({"prompt": line.removesuffix("\n")}, line), len(line)
 
 
 def read_document(file: InputFile, wanted: list[str]) -> Iterator[Record]:

@@ -1,4 +1,4 @@
-"""Spreadsheets. Cells become text, as in a CSV file saved from them."""
+"""Spreadsheets. Cells become the text that they show, but for dates, which are ISO."""
 
 import io
 from collections.abc import Iterator
@@ -6,33 +6,64 @@ from datetime import datetime, time
 from itertools import islice
 from typing import Any
 
-from python_calamine import CalamineError, CalamineWorkbook
+from python_calamine import CalamineError, CalamineWorkbook, CellError
 
 from batchllm.errors import InputError, did_you_mean
 from batchllm.job.inputs.files import InputFile
 from batchllm.job.inputs.headers import SEARCHED_ROWS, Header, column_names, filled, find_header
+from batchllm.job.inputs.number_formats import plain
+from batchllm.job.inputs.shown_cells import shown_numbers
+from batchllm.job.inputs.surveys import without_survey_headers
 from batchllm.job.inputs.text import Record, open_bytes
 
 
 def read_workbook(file: InputFile, wanted: list[str]) -> Iterator[Record]:
     try:
         with open_bytes(file) as stream:
-            workbook = CalamineWorkbook.from_filelike(io.BytesIO(stream.read()))
-        chosen = _choose_sheet(workbook, file, wanted)
+            data = stream.read()
+        chosen = _choose_sheet(CalamineWorkbook.from_filelike(io.BytesIO(data)), file, wanted)
     except CalamineError as error:
-        raise InputError(
-            f"{file.name} is not a readable workbook ({error}). Save it again, with no password."
-        ) from error
+        raise _unreadable(file, error) from error
     if chosen:
         sheet, header = chosen
-        rows = islice(_rows(sheet), header.row, None)
-        names = column_names(next(rows), wanted, f"{file.name}:{header.row + 1}")
-        for number, cells in enumerate(rows, header.row + 2):
-            if filled(cells):
-                row = dict(zip(names, cells, strict=False))
-                beyond = enumerate(cells[len(names) :], len(names) + 1)
-                row |= {f"column_{column}": cell for column, cell in beyond if cell}
-                yield number, row, sum(map(len, cells))
+        rows = islice(_as_shown(sheet, data, file), header.row, None)
+        yield from without_survey_headers(file, _records(rows, header, file, wanted))
+
+
+def _unreadable(file: InputFile, error: Exception) -> InputError:
+    return InputError(
+        f"{file.name} is not a readable workbook ({error}). Save it again, with no password."
+    )
+
+
+def _records(
+    rows: Iterator[list[str]], header: Header, file: InputFile, wanted: list[str]
+) -> Iterator[Record]:
+    names = column_names(next(rows), wanted, f"{file.name}:{header.row + 1}")
+    for number, cells in enumerate(rows, header.row + 2):
+        if filled(cells):
+            row = dict(zip(names, cells, strict=False))
+            beyond = enumerate(cells[len(names) :], len(names) + 1)
+            row |= {f"column_{column}": cell for column, cell in beyond if cell}
+            yield number, row, sum(map(len, cells))
+
+
+def _as_shown(sheet: Any, data: bytes, file: InputFile) -> Iterator[list[str]]:
+    formatted = shown_numbers(data, sheet.name)
+    first_column = sheet.start[1]
+    for values in sheet.iter_rows(preserve_errors=True):
+        try:
+            texts = next(formatted, {})
+        except Exception as error:  # each library has errors of its own
+            raise _unreadable(file, error) from error
+        cells = list(map(_text, values))
+        shown = [
+            texts.get(first_column + at, cell) if type(value) in (int, float) else cell
+            for at, (value, cell) in enumerate(zip(values, cells, strict=True))
+        ]
+        if shown != cells or any(isinstance(value, CellError) for value in values):
+            file.new_readings.add("cells are read as they are shown")
+        yield shown
 
 
 def _choose_sheet(workbook: Any, file: InputFile, wanted: list[str]) -> tuple[Any, Header] | None:
@@ -66,7 +97,9 @@ def _text(cell: Any) -> str:
     if isinstance(cell, bool):
         return str(cell).upper()
     if isinstance(cell, float):
-        return str(int(cell)) if cell.is_integer() and abs(cell) < 1e16 else f"{cell:.15g}"
+        return plain(cell)
+    if isinstance(cell, CellError):
+        return cell.value
     if isinstance(cell, datetime) and cell.time() == time():
         return str(cell.date())
     return str(cell).replace("\r\n", "\n")

@@ -1,0 +1,50 @@
+"""Whose rows an output has kept. Another job with `accumulate` would take them for its own."""
+
+import os
+from typing import Any
+
+from batchllm.errors import ResourceError
+from batchllm.job.inputs.files import pattern_of
+from batchllm.job.tasks import Job
+from batchllm.layout import Layout
+from batchllm.store.manifest import Manifest
+
+
+def take_ownership(job: Job, manifest: Manifest) -> None:
+    refuse_another_owner(job, manifest)
+    if _is_checked(job):
+        manifest.owner = _described(job)
+
+
+def refuse_another_owner(job: Job, manifest: Manifest) -> None:
+    """A job may be edited or renamed, and a copy of it may try another prompt on the same rows."""
+    recorded, own = manifest.owner, _described(job)
+    if not _is_checked(job) or not recorded or recorded["inputs"] == own["inputs"]:
+        return
+    if recorded["file"] and own["file"]:
+        other = os.path.normpath(job.output.resolve() / recorded["file"])
+        is_another = recorded["file"] != own["file"] and os.path.exists(other)
+    else:  # one of them is a dict
+        other, is_another = "another job", recorded["prompts"] != own["prompts"]
+    if is_another:
+        raise ResourceError(
+            f"{job.output} holds the rows that `accumulate` kept for {other}, which has other "
+            "inputs. Give this job an `output` of its own."
+        )
+
+
+def _is_checked(job: Job) -> bool:
+    """A frozen job was checked when it was submitted."""
+    is_frozen = job.path is not None and job.path.is_relative_to(Layout(job.output).slurm)
+    return job.spec.accumulate and not is_frozen
+
+
+def _described(job: Job) -> dict[str, Any]:
+    """Paths are relative, so that the whole project can move."""
+    output = job.output.resolve()
+    inputs = (pattern_of(entry).resolve() for entry in job.spec.inputs)
+    return {
+        "file": job.path and os.path.relpath(job.path.resolve(), output),
+        "inputs": sorted(os.path.relpath(path, output) for path in inputs),
+        "prompts": [step.keys.prompt for step in job.steps],
+    }
