@@ -29,12 +29,15 @@ def parquet_tables(
     with pq.ParquetFile(source, **_STREAMING) as file:
         gathered: list[pa.RecordBatch] = []
         count = weight = 0
+        has_dictionaries = any("dictionary" in str(kind) for kind in file.schema_arrow.types)
         for group in range(file.num_row_groups):
             safe = max(
                 1, min(rows, size // _widest_row(source, file, group, columns, size // rows))
             )
             for batch in file.iter_batches(safe, [group], columns, use_threads=False):
-                own = batch.nbytes + _CELL_BYTES * len(batch) * batch.num_columns
+                # A column may come as a dictionary, and its reader will spell that out.
+                per_row = sum(map(longest_entries, batch.columns)) if has_dictionaries else 0
+                own = batch.nbytes + (per_row + _CELL_BYTES * batch.num_columns) * len(batch)
                 if gathered and (count + len(batch) > rows or weight + own > size):
                     yield _joined(gathered)
                     gathered, count, weight = [], 0, 0
@@ -55,7 +58,7 @@ def _widest_row(
     metadata = file.metadata.row_group(group)
     rows = max(1, metadata.num_rows)
     chunks = [metadata.column(index) for index in range(metadata.num_columns)]
-    chunks = [c for c in chunks if columns is None or c.path_in_schema.split(".")[0] in columns]
+    chunks = [c for c in chunks if columns is None or c.path_in_schema.startswith(tuple(columns))]
     width = sum(c.total_uncompressed_size + _CELL_BYTES * c.num_values for c in chunks) // rows
     repeated = [
         chunk
@@ -71,15 +74,17 @@ def _widest_row(
     # The first batch brings each whole dictionary.
     first = next(encoded.iter_batches(_FIRST_ROWS, [group], paths, use_threads=False))
     values_a_row = max(1, *(chunk.num_values // rows for chunk in repeated))
-    return max(1, width + values_a_row * sum(map(_longest_entries, first.columns)))
+    return max(1, width + values_a_row * sum(map(longest_entries, first.columns)))
 
 
-def _longest_entries(array: pa.Array) -> int:
+def longest_entries(array: pa.Array) -> int:
+    """The bytes that a value can take beyond what its dictionaries' indices do."""
     if pa.types.is_dictionary(array.type):
-        return int(pc.max(pc.binary_length(array.dictionary)).as_py() or 0)
+        is_text = any(word in str(array.type.value_type) for word in ("string", "binary"))
+        return int(pc.max(pc.binary_length(array.dictionary)).as_py() or 0) if is_text else 0
     if pa.types.is_struct(array.type):
-        return sum(map(_longest_entries, array.flatten()))
-    return _longest_entries(array.values) if array.type.num_fields else 0
+        return sum(map(longest_entries, array.flatten()))
+    return longest_entries(array.values) if hasattr(array, "values") else 0
 
 
 def _without_nanoseconds(column: pa.ChunkedArray) -> pa.ChunkedArray:

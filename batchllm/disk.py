@@ -104,15 +104,16 @@ def write_note(path: Path, value: dict[str, Any], scratch: Path | None = None) -
     write_json(path, sealed(value), scratch)
 
 
-def read_note(path: Path) -> Any:
+def read_note(path: Path, kind: type = dict) -> Any:
     """Read a JSON file that only saves time or informs, so that a missing one is no error."""
     try:
-        return unsealed(path.read_bytes())
+        with suppress(ValueError):
+            if isinstance(note := unsealed(path.read_bytes()), kind):
+                return note
     except OSError:
         return None
-    except ValueError:
-        log.info(f"{path} is damaged, and is ignored.")
-        return None
+    log.info(f"{path} is damaged, and is ignored.")
+    return None
 
 
 def is_a_url(path: str | Path) -> bool:

@@ -210,7 +210,8 @@ def test_version_and_shell_completion():
 
 def test_the_generated_references_are_up_to_date():
     for name, text in runpy.run_path(str(ROOT / "docs/generate.py"))["pages"]().items():
-        assert (ROOT / "docs" / name).read_text() == text, "run `make docs`"
+        read = json.loads if name.endswith(".json") else str  # pydantic may write 0 as 0.0
+        assert read((ROOT / "docs" / name).read_text()) == read(text), "run `make docs`"
 
 
 @pytest.mark.parametrize(

@@ -93,7 +93,7 @@ def _with_endings(
 
 
 def _within(indices: NDArray[np.intp], paths: slice) -> NDArray[np.bool_]:
-    return (indices >= paths.start) & (indices < paths.stop)
+    return np.asarray((indices >= paths.start) & (indices < paths.stop))
 
 
 class LabelSearch:

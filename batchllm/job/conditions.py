@@ -1,6 +1,7 @@
 """`when`: a Jinja expression whose operators read cells as a spreadsheet does."""
 
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 from jinja2 import Undefined, UndefinedError, nodes
@@ -17,7 +18,7 @@ _ARITHMETIC = (nodes.Sub, nodes.Mul, nodes.Div, nodes.FloorDiv, nodes.Mod, nodes
 
 class Condition(Parsed):
     def __init__(self, source: str, prose: Collection[str] = ()) -> None:
-        """`prose` are the columns that the prompt shows."""
+        """`prose` is the column that the prompt is about, if there is just one."""
         source = source.strip()
         if source.startswith("{{") and source.endswith("}}"):
             source = source[2:-2]
@@ -96,22 +97,27 @@ def _column(node: Any) -> Any:
 
 
 def _compare(left: Any, name: str, right: Any, loosely: bool) -> bool:
-    if isinstance(left, Undefined) or isinstance(right, Undefined):
-        return False
+    left, right = ("" if isinstance(side, Undefined) else side for side in (left, right))
     if name in ("eq", "ne"):
         return cells.equal(left, right, loosely) == (name == "eq")
     if name not in ("in", "notin"):
         return cells.in_order(name, left, right)
     if isinstance(right, str):
-        return (str(left) in right) == (name == "in")
+        return (left != "" and str(left) in right) == (name == "in")
     return any(cells.equal(left, item, loosely) for item in right) == (name == "in")
+
+
+def _as_a_test(name: str, left: Any, right: Any) -> bool:
+    return _compare(left, name, right, True)
 
 
 def _number(value: Any) -> Any:
     number = cells.required_number(value) if isinstance(value, str) else value
     if number is None:
         raise UndefinedError("a cell is empty")
-    return float(number) if isinstance(value, str) else number
+    if not isinstance(value, str):
+        return number
+    return int(number) if number == int(number) else float(number)
 
 
 def _plus(left: Any, right: Any) -> Any:
@@ -125,7 +131,8 @@ def _reading_numbers(convert: Callable[..., Any]) -> Callable[..., Any]:
     """Jinja's `float` and `int` make 0 of 15% and of 1,200."""
 
     def converted(value: Any, *arguments: Any, **options: Any) -> Any:
-        number = cells.as_number(value) if isinstance(value, str) else None
+        has_digits = isinstance(value, str) and any(map(str.isdigit, value))
+        number = cells.required_number(value) if has_digits and not arguments else None
         return convert(value if number is None else number, *arguments, **options)
 
     return converted
@@ -140,8 +147,12 @@ _CONDITIONS.filters = JINJA.filters | {
     "float": _reading_numbers(JINJA.filters["float"]),
     "int": _reading_numbers(JINJA.filters["int"]),
 }
-_CONDITIONS.tests = JINJA.tests | {
+_COMPARING_TESTS = {"eq": "eq", "equalto": "eq", "ne": "ne", "in": "in", "lt": "lt", "gt": "gt"}
+_COMPARING_TESTS |= {"le": "lteq", "ge": "gteq", "lessthan": "lt", "greaterthan": "gt"}
+_TESTS: dict[str, Any] = {
+    **{test: partial(_as_a_test, name) for test, name in _COMPARING_TESTS.items()},
     "true": lambda value: _compare(value, "eq", True, True),
     "false": lambda value: _compare(value, "eq", False, True),
     "number": lambda value: cells.as_number(value) is not None,
 }
+_CONDITIONS.tests = JINJA.tests | _TESTS

@@ -5,7 +5,7 @@ import keyword
 from collections.abc import ItemsView, Iterable, Iterator, KeysView, ValuesView
 from typing import Any, NoReturn
 
-from jinja2 import StrictUndefined, Undefined, UndefinedError, nodes
+from jinja2 import StrictUndefined, Undefined, UndefinedError, nodes, pass_context
 from jinja2.filters import sync_do_join
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
@@ -36,6 +36,12 @@ class RowText(str):
 
     def __str__(self) -> str:
         return self
+
+
+class AuthorsText(RowText):
+    """Marks a constant that an expression writes as it is."""
+
+    __slots__ = ()
 
 
 def expression_for(column: str) -> str:
@@ -81,7 +87,11 @@ def _join(values: Iterable[Any], *arguments: Any, **options: Any) -> str:
     return sync_do_join(nodes.EvalContext(JINJA), present, *arguments, **options)
 
 
-JINJA = _Environment(undefined=_Missing, finalize=lambda value: RowText(as_text(value)))
+def _finalize(value: Any) -> str:
+    return value if isinstance(value, AuthorsText) else RowText(as_text(value))
+
+
+JINJA = _Environment(undefined=_Missing, finalize=_finalize)
 JINJA.tests["none"] = lambda value: value is None or isinstance(value, Undefined)
 JINJA.filters["join"] = _join
 JINJA.filters["tojson"] = lambda value, indent=None: json.dumps(
@@ -90,6 +100,8 @@ JINJA.filters["tojson"] = lambda value, indent=None: json.dumps(
 # Its output would differ on every run, and so would the requests' keys.
 del JINJA.filters["random"]
 JINJA.filters["as_text"] = as_text
+# Asking for the context keeps Jinja from folding the call into a plain string.
+JINJA.filters["authors"] = pass_context(lambda _, text: AuthorsText(text))
 # A column may have one of these names, so they are functions only where they are called.
 FUNCTIONS = {name: JINJA.globals[name] for name in ("range", "dict", "namespace")}
 JINJA.globals = {}
@@ -107,3 +119,21 @@ def parse(source: str) -> nodes.Template:
         joined.nodes = list(map(through_as_text, joined.nodes))
     tree.set_environment(JINJA)
     return tree
+
+
+def mark_constants(tree: nodes.Template) -> list[str]:
+    """Those that are written as they are, as in `{{ "<|think|>" if hard }}`. Returns them."""
+    found = []
+
+    def marked(node: Any) -> Any:
+        if isinstance(node, nodes.CondExpr):
+            node.expr1, node.expr2 = marked(node.expr1), marked(node.expr2)
+        if not isinstance(node, nodes.Const) or not isinstance(node.value, str):
+            return node
+        found.append(node.value)
+        return nodes.Filter(node, "authors", [], [], None, None, lineno=node.lineno)
+
+    for output in list(tree.find_all(nodes.Output)):
+        output.nodes = list(map(marked, output.nodes))
+    tree.set_environment(JINJA)
+    return found

@@ -117,7 +117,8 @@ def _step(
     whens = [(spec.when, ("when",)), (own.when if own else None, (*at, "when"))]
     shown = {name for part in (system, prompt) if part for name in part.variables}
     labels = {step.name: step.keys.choices for step in earlier if step.keys.choices}
-    condition = partial(Condition, prose=(shown if prompt else {*shown, "prompt"}) - labels.keys())
+    shown |= set() if prompt else {"prompt"}
+    condition = partial(Condition, prose=shown - labels.keys() if len(shown) == 1 else ())
     conditions = tuple(c for source, where in whens if (c := parsed(condition, source, where)))
     for name, value in (pair for each in conditions for pair in each.compared):
         if name in labels and not any(cells.equal(label, value) for label in labels[name]):

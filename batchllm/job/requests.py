@@ -38,7 +38,9 @@ class Renderer:
         self._task, self._step, self._keep = task, task.step, keep
         self._modelfile = task.modelfile if isinstance(task.modelfile, Modelfile) else None
         templates = [template for template in (task.step.system, task.step.prompt) if template]
-        instructions = [text for template in templates for text in template.literals]
+        instructions = [
+            text for template in templates for text in (*template.literals, *template.constants)
+        ]
         instructions += [self._modelfile.system] if self._modelfile else []
         has_markers = any(map(_MAY_BE_A_CONTROL_TOKEN.search, instructions))
         self._marks_rows = task.settings.raw or task.settings.truncate or has_markers
@@ -83,8 +85,8 @@ class Renderer:
         if index in batch.malformed:
             return batch.problem(index, quoting=False)
         for name, value in batch.rows[index].items():
-            if name not in self._keep and value is not None and len(str(value)) > 3:
-                message = message.replace(str(value), f"<{name}>")
+            for text in _texts_in(value) if name not in self._keep else ():
+                message = message.replace(text, f"<{name}>") if len(text) > 3 else message
         return message
 
     def _add(self, requests: RequestBatch, batch: RowBatch, index: int, earlier: Earlier) -> None:
@@ -186,6 +188,13 @@ class Renderer:
                 raise RowError("image", found)
             images += found
         return tuple(images)
+
+
+def _texts_in(value: object) -> list[str]:
+    if isinstance(value, dict | list):
+        items = value.values() if isinstance(value, dict) else value
+        return [text for item in items for text in _texts_in(item)]
+    return [] if value is None else [str(value)]
 
 
 def _last_text(messages: list[Message]) -> str:

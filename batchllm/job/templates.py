@@ -7,7 +7,15 @@ from typing import Any
 from jinja2 import UndefinedError, meta, nodes
 
 from batchllm.errors import RowError
-from batchllm.job.jinja import FUNCTIONS, JINJA, RowText, is_missing, parse
+from batchllm.job.jinja import (
+    FUNCTIONS,
+    JINJA,
+    AuthorsText,
+    RowText,
+    is_missing,
+    mark_constants,
+    parse,
+)
 from batchllm.records import Row
 
 
@@ -64,6 +72,7 @@ class Template(Parsed):
         tree = parse(source)
         super().__init__(tree)
         self.source = source
+        self.constants = mark_constants(tree)
         self._template = JINJA.from_string(tree)
         self.literals: set[str] = set()
         top = [
@@ -105,16 +114,18 @@ class Template(Parsed):
         if self._format and self._only_fills_in(row, answers):
             chunks = [(row[name] if name else text, bool(name)) for name, text in self._pieces]
         else:
-            chunks = [
-                (chunk, isinstance(chunk, RowText) or chunk not in self.literals)
-                for chunk in self._chunks(row, answers)
-            ]
+            chunks = [(chunk, self._is_the_rows(chunk)) for chunk in self._chunks(row, answers)]
         spans, at = [], 0
         for text, is_the_rows in chunks:
             if is_the_rows:
                 spans.append((at, at + len(text)))
             at += len(text)
         return "".join(text for text, _ in chunks), spans
+
+    def _is_the_rows(self, chunk: str) -> bool:
+        if isinstance(chunk, RowText):
+            return not isinstance(chunk, AuthorsText)
+        return chunk not in self.literals
 
     def _chunks(self, row: Row, answers: Row) -> list[str]:
         try:

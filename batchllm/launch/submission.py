@@ -86,7 +86,7 @@ def _frozen(job: Job) -> dict[str, Any]:
 
 
 def _submissions(layout: Layout) -> list[dict[str, Any]]:
-    return list(read_note(layout.submissions) or [])
+    return list(read_note(layout.submissions, list) or [])
 
 
 def _environment_without(*prefixes: str) -> dict[str, str]:

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from batchllm.report.statistics import Statistics, StepStatistics, as_text
 from batchllm.runner.exporting import writing
 from batchllm.runner.status import staged_status
 from batchllm.runner.workspace import reading
+from batchllm.store.carried import CarriedColumns
 from batchllm.store.history import Entry, read_history
 
 _RUNS_SHOWN = 20
@@ -32,10 +32,9 @@ def write_report(job: Job, file: Path, gold: str | None, force: bool) -> None:
     if gold and job.steps[-1].keys.task == "embed":
         raise UnusableError("--gold compares answers, and this job makes embeddings.")
     keep = job.spec.keep
-    if gold and keep is not None and folded(gold) not in map(folded, keep):
-        spec = job.spec.model_copy(update={"keep": [*keep, gold]})
-        job = replace(job, spec=spec, columns=[*job.columns, gold])
     with reading(job) as workspace, writing(workspace, file, force) as temporary:
+        if gold:  # it may be a column that the job does not keep
+            workspace.carried = CarriedColumns(workspace.database, keep=None)
         workspace.stage()
         results = workspace.results()
         inputs = results.input_names
@@ -51,9 +50,11 @@ def write_report(job: Job, file: Path, gold: str | None, force: bool) -> None:
             )
         history = read_history(workspace.layout)
         runs = [entry for entry in history if entry["models"]][-_RUNS_SHOWN:]
-        shown = [name for name in job.columns if name in inputs] or list(inputs)
-        shown = list(dict.fromkeys([*shown[:_INPUT_COLUMNS_SHOWN], *([gold] if gold else [])]))
-        shown = [name for name in shown if keep is None or name in keep]
+        kept = [name for name in inputs if keep is None or name in keep]
+        shown = [name for name in job.columns if name in kept] or kept
+        shown = list(
+            dict.fromkeys([*shown[:_INPUT_COLUMNS_SHOWN], *([gold] if gold in kept else [])])
+        )
         environment = Environment(
             loader=PackageLoader("batchllm.report", "."), autoescape=True, undefined=StrictUndefined
         )

@@ -12,8 +12,16 @@ from batchllm.store.manifest import Manifest
 
 def take_ownership(job: Job, manifest: Manifest) -> None:
     refuse_another_owner(job, manifest)
-    if _is_checked(job):
+    if _is_checked(job) and not _other_file(job, manifest.owner):
         manifest.owner = _described(job)
+
+
+def _other_file(job: Job, recorded: dict[str, Any]) -> str | None:
+    """The owner's job file, if it is still there and is not this job's."""
+    if not recorded.get("file") or recorded["file"] == _described(job)["file"]:
+        return None
+    path = os.path.normpath(job.output.resolve() / recorded["file"])
+    return path if os.path.exists(path) else None
 
 
 def refuse_another_owner(job: Job, manifest: Manifest) -> None:
@@ -21,12 +29,10 @@ def refuse_another_owner(job: Job, manifest: Manifest) -> None:
     recorded, own = manifest.owner, _described(job)
     if not _is_checked(job) or not recorded or recorded["inputs"] == own["inputs"]:
         return
-    if recorded["file"] and own["file"]:
-        other = os.path.normpath(job.output.resolve() / recorded["file"])
-        is_another = recorded["file"] != own["file"] and os.path.exists(other)
-    else:  # one of them is a dict
-        other, is_another = "another job", recorded["prompts"] != own["prompts"]
-    if is_another:
+    other = _other_file(job, recorded)
+    if not recorded["file"] or not own["file"]:  # a dict has no name to go by
+        other = "another job" if recorded["prompts"] != own["prompts"] else None
+    if other:
         raise ResourceError(
             f"{job.output} holds the rows that `accumulate` kept for {other}, which has other "
             "inputs. Give this job an `output` of its own."

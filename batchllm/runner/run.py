@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from batchllm.disk import fenced
-from batchllm.errors import ResourceError, RunError, SpecError
+from batchllm.errors import BusyError, ResourceError, RunError, SpecError
 from batchllm.exported import Exported
 from batchllm.job.inputs.files import find_files, refuse_missing_inboxes
 from batchllm.job.tasks import Job, Task
@@ -34,10 +34,11 @@ from batchllm.sizing import MIB
 from batchllm.store.claims import claiming
 from batchllm.store.history import last_report
 from batchllm.store.ledger import Mask, State
-from batchllm.store.manifest import Manifest, read_manifest, updating_manifest
+from batchllm.store.manifest import FORMAT, Manifest, read_manifest, updating_manifest
 from batchllm.store.publishing import publish, refuse_foreign_results
 
 ROWS_FAILED = 3
+_MAX_ATTEMPTS = 10
 _MIN_FREE_SPACE = MIB // 4
 _PUBLISH_SECONDS_AFTER_TIME_LIMIT = 6
 
@@ -80,6 +81,9 @@ def run_job(
                 if _run(workspace, options, stopper, journal, summary, standby):
                     break
                 shutil.rmtree(folder)
+                if attempt == _MAX_ATTEMPTS:
+                    raise BusyError(f"Other runs keep changing {layout.output}. Run it again.")
+                manifest.format = FORMAT
                 files = find_files(job.spec)
                 if summary.rows:
                     limit = options.limit and 0

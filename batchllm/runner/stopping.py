@@ -54,7 +54,7 @@ class Stopper:
         if not self.reason or (isinstance(error, BatchllmError) and not self._thrown):
             return error
         return StoppedError(
-            f"Stopped by {self.reason}. The finished rows are saved; run it again to go on."
+            f"Stopped by {self.reason}. What was finished is kept; run it again to go on."
         )
 
     def check(self) -> None:

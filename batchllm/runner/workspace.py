@@ -21,7 +21,7 @@ from batchllm.job.tasks import Job, Task
 from batchllm.layout import Layout
 from batchllm.planning.cpu import read_cpu
 from batchllm.planning.memory import read_ram
-from batchllm.records import RowBatch
+from batchllm.records import Row, RowBatch
 from batchllm.runner.identity import Identity, identify
 from batchllm.runner.modelfiles import with_modelfiles
 from batchllm.runner.owner import refuse_another_owner
@@ -30,9 +30,10 @@ from batchllm.store.answer_log import AnswerLog
 from batchllm.store.answers import Answers
 from batchllm.store.carried import CarriedColumns
 from batchllm.store.database import Database
-from batchllm.store.kept_rows import KeptRows
+from batchllm.store.kept_files import kept_files
+from batchllm.store.kept_rows import KeptRows, Rereading
 from batchllm.store.ledger import Ledger, State
-from batchllm.store.manifest import Manifest, read_manifest
+from batchllm.store.manifest import FORMAT, Manifest, read_manifest
 from batchllm.store.parsed import parse
 from batchllm.store.results import Answered, Results
 
@@ -113,12 +114,26 @@ class Workspace:
             yield from batches
             return
         with ExitStack() as locked:
-            lock = self.layout.lock("rows")
-            self.kept = KeptRows(
-                self.layout, locked.enter_context(fenced(lock)) if self._may_write else None
+            fence = (
+                locked.enter_context(fenced(self.layout.lock("rows"))) if self._may_write else None
             )
+            self.kept = KeptRows(self.layout, fence, self._rereading())
             for batch in map(Spellings(job.columns).apply, self.kept.followed_by(batches)):
                 yield finder.with_images(batch) if columns else batch
+
+    def _rereading(self) -> Rereading | None:
+        stored = kept_files(self.layout)
+        if self.manifest.format == FORMAT or not stored:
+            return None
+        files, stored_at = {file.name: file for file in self.files}, stored[-1].stat().st_mtime
+
+        def rereading(name: str) -> tuple[bool, Row]:
+            file = files[name]
+            return bool(
+                file.new_readings
+            ) and file.path.stat().st_mtime <= stored_at, file.partition
+
+        return rereading
 
     def _render(self, wave: int, batches: Iterator[RowBatch]) -> None:
         with ExitStack() as opened:

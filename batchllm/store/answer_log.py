@@ -171,7 +171,8 @@ class AnswerLog:
 
     def _write(self, setup: str, tables: Iterable[pa.Table], schema: pa.Schema = SCHEMA) -> None:
         name = f"part-{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{secrets.token_hex(6)}"
-        write_with_checksum(self._layout.answers / setup / name, schema, tables, self._scratch)
+        stem = self._layout.answers / setup / name
+        write_with_checksum(stem, schema, tables, self._scratch, like=self._layout.results)
 
     def _row_groups(self, parts: list[Path]) -> Iterator[pa.Table]:
         for part in parts:

@@ -63,8 +63,7 @@ class CarriedColumns:
     def _common_type(self, name: str, types: list[pa.DataType]) -> pa.DataType:
         types = [kind for kind in types if kind != pa.null()] or [pa.string()]
         try:
-            schemas = [pa.schema({name: kind}) for kind in types]
-            common = pa.unify_schemas(schemas, promote_options="permissive").field(0).type
+            common = common_type(*types)
             for path, schema in self._batches if len(types) > 1 else ():
                 if name in schema.names and schema.field(name).type != common:
                     _load(path)[1][name].cast(common)  # fails if a value would change
@@ -78,7 +77,15 @@ class CarriedColumns:
             origins, table = _load(path)
             absent = pa.nulls(len(origins[0]))
             found = (table[name] if name in table.column_names else absent for name in schema.names)
-            yield origins, list(map(_converted, found, schema.types))
+            yield origins, list(map(converted, found, schema.types))
+
+
+def common_type(*kinds: pa.DataType) -> pa.DataType:
+    try:
+        schemas = [pa.schema({"value": kind}) for kind in kinds]
+        return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
+    except _FAILURES:
+        return pa.string()
 
 
 def _load(path: Path) -> tuple[list[Any], pa.Table]:
@@ -126,7 +133,7 @@ def _texts(values: list[Any]) -> pa.Array:
     return pa.array(map(text, values), pa.string())
 
 
-def _converted(column: Any, kind: pa.DataType) -> Any:
+def converted(column: Any, kind: pa.DataType) -> Any:
     try:
         return column.cast(kind)
     except pa.ArrowException:

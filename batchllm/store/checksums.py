@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from batchllm.disk import checksum, move_into_place, signature
+from batchllm.disk import checksum, create_like, move_into_place, signature
 from batchllm.layout import Layout
 from batchllm.store.parquet import read_parquet, write_parquet
 
@@ -15,14 +15,16 @@ _CHECKSUM = re.compile(r"\.crc-([0-9a-f]{8})\.parquet$")
 
 
 def write_with_checksum(
-    stem: Path, schema: pa.Schema, tables: Iterable[pa.Table], scratch: Path
+    stem: Path, schema: pa.Schema, tables: Iterable[pa.Table], scratch: Path, like: Path
 ) -> Path:
+    """It gets the permissions of `like`, if that exists."""
     temporary = scratch / f"{stem.name}-{secrets.token_hex(4)}.unfinished"
     try:
+        create_like(temporary, like)
         write_parquet(temporary, schema, tables)
         path = stem.with_name(f"{stem.name}.crc-{checksum(temporary)}.parquet")
         path.parent.mkdir(parents=True, exist_ok=True)
-        move_into_place(temporary, path)
+        move_into_place(temporary, path, like)
     finally:
         temporary.unlink(missing_ok=True)
     return path

@@ -6,6 +6,7 @@ import os
 import time
 from contextlib import suppress
 from datetime import datetime
+from operator import itemgetter
 from typing import Any
 
 from batchllm.disk import LEASE_SECONDS, lease, read_note, sealed, unsealed
@@ -29,10 +30,12 @@ def read_history(layout: Layout) -> list[Entry]:
     with suppress(FileNotFoundError), layout.history.open("rb") as file:
         for number, line in enumerate(file, 1):
             try:
-                entries.append(unsealed(line))
-            except ValueError:  # perhaps cut short by a kill or a full disk
+                entry = unsealed(line)
+                itemgetter("exit_code", "shard", "finished", "models", "rows")(entry)
+                entries.append(entry)
+            except (ValueError, KeyError, TypeError):  # perhaps cut short by a kill or a full disk
                 log.info(f"{layout.history}:{number} is damaged, and is ignored.")
-    return [entry for entry in entries if isinstance(entry, dict)]
+    return entries
 
 
 def last_report(layout: Layout, shard: Shard) -> float:

@@ -70,7 +70,8 @@ class KeptFiles:
         else:
             name = f"rows-{number + 1:08}"
         stem = self._layout.kept_rows / name
-        self.paths.append(write_with_checksum(stem, table.schema, [table], self._fence))
+        path = write_with_checksum(stem, table.schema, [table], self._fence, self._layout.results)
+        self.paths.append(path)
         if grows:
             self._take_out(self.paths.pop(-2))
 

@@ -2,8 +2,9 @@
 
 import hashlib
 import json
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Callable, Container, Iterable, Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +15,27 @@ from batchllm.arrow_rows import rows_of
 from batchllm.layout import Layout
 from batchllm.records import Image, Row, RowBatch
 from batchllm.store.kept_files import KeptFiles
-from batchllm.store.multiset import Multiset
+from batchllm.store.multiset import Hashes, Multiset
 
 _TYPED = "column:"  # before the name of each column of a typed input
+# For an input file: whether it is as format 1 saw it but reads otherwise, and the columns it gains.
+Rereading = Callable[[str], tuple[bool, Container[str]]]
 
 
 class KeptRows:
-    """A last line with no line end is kept too, until a longer one turns up in its place."""
+    """A kept row is never changed, but a later one can replace it.
 
-    def __init__(self, layout: Layout, fence: Path | None) -> None:
+    That happens to a last line that was caught halfway, and to a row that format 1 read otherwise.
+    """
+
+    def __init__(self, layout: Layout, fence: Path | None, rereading: Rereading | None) -> None:
         """With the folder of the `rows` lock, new rows are stored."""
         self.files, self._stores = KeptFiles(layout, fence), fence is not None
-        self.are_outdated = False  # a row that was given out has been completed since
-        # By line and by the identity of the row before them: their own identities and values.
-        self._unterminated: dict[tuple[int, int], list[tuple[int, Row]]] = defaultdict(list)
+        self.are_outdated = False  # a row that was given out has been replaced since
+        self._rereading = rereading
+        # By their place and the identity of the row before them: their own identities and values.
+        self._unterminated: dict[tuple[int, int], tuple[int, Row]] = {}
+        self._of_format_1: list[tuple[Hashes, Hashes]] = []  # places and identities
 
     def followed_by(self, current: Iterable[RowBatch]) -> Iterator[RowBatch]:
         """The stored rows, then those that are new."""
@@ -41,10 +49,10 @@ class KeptRows:
             # The identity of the row before each in its file, or 0.
             neighbours = [before, *zip(batch.sources, own, strict=True)]
             follows = [n[1] * (n[0] == s) for n, s in zip(neighbours, batch.sources, strict=False)]
-            before = neighbours[-1]
+            before, places = neighbours[-1], _places(batch).tolist()
             is_new = known.surplus(np.array(own, np.uint64))
-            completes = self._completed(batch, follows)
-            is_new[list(completes)] = True
+            replaced = self._read_otherwise(batch, is_new) | self._completed(batch, places, follows)
+            is_new[list(replaced)] = True
             if not (new := np.flatnonzero(is_new).tolist()):
                 continue
             # A malformed line is not kept: it goes when its file is mended.
@@ -53,51 +61,81 @@ class KeptRows:
                 links = {
                     "identity": [own[at] for at in sound],
                     "follows": [follows[at] if at in batch.unterminated else None for at in sound],
-                    "completes": [completes.get(at) for at in sound],
+                    "replaces": [
+                        replaced[at] ^ places[at] if at in replaced else None for at in sound
+                    ],
                 }
                 self.files.append(_table(_subset(batch, sound), links))
-                self.are_outdated |= bool(completes)
+                self.are_outdated |= any(at in replaced for at in sound)
             yield _subset(batch, new)
 
-    def _stored(self) -> Iterator[tuple[RowBatch, Any]]:
-        completed: Counter[int] = Counter()
-        for path in self.files.paths:
-            for column in self.files.read(path, ["completes"]).columns:
-                completed.update(column.drop_null().to_pylist())
+    def _stored(self) -> Iterator[tuple[RowBatch, Hashes]]:
+        columns = (
+            c for path in self.files.paths for c in self.files.read(path, ["replaces"]).columns
+        )
+        links = [np.zeros(0, np.uint64), *(column.drop_null().to_numpy() for column in columns)]
+        replaced = Multiset(np.concatenate(links))
         for path in list(self.files.paths):
             table = self.files.read(path)
             batch, hashes = _batch(table), table["identity"].to_numpy()
-            follows = table["follows"].to_pylist() if "follows" in table.column_names else []
-            is_whole = np.ones(len(table), bool)
-            for at in (at for at, before in enumerate(follows) if before is not None):
-                if completed[identity := int(hashes[at])]:
-                    completed[identity], is_whole[at] = completed[identity] - 1, False
-                else:
-                    entry = (identity, dict(batch.rows[at]))
-                    self._unterminated[batch.lines[at], follows[at]].append(entry)
-            if is_whole.all():
+            places = _places(batch)
+            stays = replaced.surplus(hashes ^ places)
+            if "follows" not in table.column_names:
+                self._of_format_1 += [(places[stays], hashes[stays])] * bool(self._rereading)
+            else:
+                for at in np.flatnonzero(table["follows"].is_valid().to_numpy() & stays).tolist():
+                    key = (int(places[at]), table["follows"][at].as_py())
+                    self._unterminated[key] = (int(hashes[at]), dict(batch.rows[at]))
+            if stays.all():
                 yield batch, hashes
-            elif is_whole.any():
-                yield _subset(batch, np.flatnonzero(is_whole).tolist()), hashes[is_whole]
+            elif stays.any():
+                yield _subset(batch, np.flatnonzero(stays).tolist()), hashes[stays]
 
-    def _completed(self, batch: RowBatch, follows: list[int]) -> dict[int, int]:
+    def _completed(self, batch: RowBatch, places: list[int], follows: list[int]) -> dict[int, int]:
         """For each row that goes on where a kept one broke off, that one's identity."""
         found = {}
-        for at, place in (
-            enumerate(zip(batch.lines, follows, strict=True)) if self._unterminated else ()
-        ):
-            for entry in self._unterminated.get(place, ()):
-                if at not in batch.malformed and _goes_on(entry[1], batch.rows[at]):
-                    self._unterminated[place].remove(entry)
-                    found[at] = entry[0]
-                    break
+        for at, key in enumerate(zip(places, follows, strict=True)) if self._unterminated else ():
+            if key in self._unterminated and _goes_on(self._unterminated[key][1], batch.rows[at]):
+                found[at] = self._unterminated.pop(key)[0]
         return found
+
+    def _read_otherwise(self, batch: RowBatch, is_new: Any) -> dict[int, int]:
+        """For each row that only seems new, the identity under which format 1 kept it."""
+        if not self._rereading or not self._of_format_1 or not is_new.any():
+            return {}
+        (places, identities), wanted, found = self._by_place, _places(batch), {}
+        for at in np.flatnonzero(is_new).tolist():
+            latest = places.searchsorted(wanted[at], "right") - 1
+            if latest < 0 or places[latest] != wanted[at]:
+                continue
+            is_unchanged, added = self._rereading(batch.sources[at])
+            without = {name: value for name, value in batch.rows[at].items() if name not in added}
+            if is_unchanged or _identity(RowBatch([without]), 0) == identities[latest]:
+                found[at] = int(identities[latest])
+        return found
+
+    @cached_property
+    def _by_place(self) -> tuple[Hashes, Hashes]:
+        places, identities = map(np.concatenate, zip(*self._of_format_1, strict=True))
+        order = places.argsort(kind="stable")
+        return places[order], identities[order]
+
+
+def _places(batch: RowBatch) -> Hashes:
+    """Each row's file and line as one number."""
+    files = {name: zlib.crc32(name.encode()) << 32 for name in set(batch.sources)}
+    return np.array([files[name] for name in batch.sources], np.uint64) + np.array(
+        batch.lines, np.uint64
+    )
 
 
 def _goes_on(cut: Row, row: Row) -> bool:
-    pairs = zip(cut.values(), row.values(), strict=False)
-    changed = [(old, new) for old, new in pairs if old != new]
-    return len(changed) == 1 and str(changed[0][1]).startswith(str(changed[0][0]))
+    """Whether only the last cell differs, by being longer."""
+    old, new = list(cut.values()), list(row.values())
+    has_grown = (
+        len(old) == len(new) and old[-1] != new[-1] and str(new[-1]).startswith(str(old[-1]))
+    )
+    return has_grown and old[:-1] == new[:-1]
 
 
 def _identity(batch: RowBatch, at: int) -> int:

@@ -16,15 +16,13 @@ from batchllm.disk import checksum, create_like, move_into_place, replacing
 from batchllm.errors import ResourceError
 from batchllm.layout import Layout
 from batchllm.store.checksums import can_be_read, set_aside
-from batchllm.store.database import Database, scan
+from batchllm.store.database import Database
 from batchllm.store.multiset import Multiset, column_values
 from batchllm.store.parquet import read_parquet, write_parquet
 from batchllm.store.results import MARK, Results
+from batchllm.store.row_hashes import row_hashes
 
 log = logging.getLogger("batchllm")
-# These change when a row only moves.
-_PLACE_COLUMNS = ("source_file", "source_row")
-_PLACE_SUFFIXES = ("error", "cached_tokens")
 
 
 def refuse_foreign_results(layout: Layout) -> None:
@@ -53,7 +51,7 @@ def publish(results: Results, layout: Layout, database: Database, fence: Path) -
             return 0
         try:
             displaced = _keep_displaced(layout, fresh, database) if can_be_read(old) else None
-        except (duckdb.Error, pa.ArrowException):
+        except (duckdb.InvalidInputException, pa.ArrowInvalid):
             displaced = None
         if displaced is None:
             old = set_aside(old, layout)
@@ -63,25 +61,12 @@ def publish(results: Results, layout: Layout, database: Database, fence: Path) -
 
 
 def _keep_displaced(layout: Layout, fresh: Path, database: Database) -> int:
-    old, new = pq.read_schema(layout.results), pq.read_schema(fresh)
-    # A job's templates decide the letter case of the names, and may change.
-    places = {name.casefold(): index for index, name in enumerate(new.names)}
-    places |= {name: index for index, name in enumerate(new.names)}
-    pairs = []
-    for index, field in enumerate(old):
-        place = places.get(field.name, places.get(field.name.casefold()))
-        if not _is_about_place(field.name, old) and (
-            place is not None or not _is_a_mark(field, old)
-        ):
-            pairs.append(_comparable(index, field.type, place, new))
-
-    def hashes(path: Path, side: int) -> Path:
-        columns = ", ".join(pair[side] for pair in pairs)
-        return database.save(f"SELECT hash({columns}) AS row FROM {scan(path)}")
-
-    staying = Multiset(column_values([hashes(fresh, 1)], "row"))
-    batches = read_parquet(old_hashes := hashes(layout.results, 0), 1 << 18)
-    masks = [staying.surplus(table["row"].to_numpy()) for table in batches]
+    old = pq.read_schema(layout.results)
+    old_hashes, new_hashes = row_hashes(layout.results, fresh, database)
+    staying = Multiset(column_values([new_hashes], "row"))
+    masks = [
+        staying.surplus(table["row"].to_numpy()) for table in read_parquet(old_hashes, 1 << 18)
+    ]
     leaving = np.concatenate([np.zeros(0, bool), *masks])
     if not leaving.any():
         return 0
@@ -101,33 +86,3 @@ def _keep_displaced(layout: Layout, fresh: Path, database: Database) -> int:
         with replacing(path, fresh.parent, like=layout.results) as temporary:
             write_parquet(temporary, old, leaving_rows())
     return int(leaving.sum())
-
-
-def _comparable(
-    index: int, kind: pa.DataType, place: int | None, new: pa.Schema
-) -> tuple[str, str]:
-    """SQL for a column in the old file and in the new one, equal where a row keeps its value."""
-    if place is None:
-        return f"#{index + 1} IS NULL", "true"
-    kinds, both = (kind, new.field(place).type), (f"#{index + 1}", f"#{place + 1}")
-    if kinds[0] == kinds[1]:
-        return both
-    are_floats = any(map(pa.types.is_floating, kinds)) and any(map(pa.types.is_integer, kinds))
-    common = "DOUBLE" if are_floats else "VARCHAR"
-    return f"{both[0]}::{common}", f"{both[1]}::{common}"
-
-
-def _is_about_place(name: str, schema: pa.Schema) -> bool:
-    return name in _PLACE_COLUMNS or _is_an_answers(name, _PLACE_SUFFIXES, schema)
-
-
-def _is_a_mark(field: pa.Field, schema: pa.Schema) -> bool:
-    """Its column can go without a loss: a row that had the mark has another answer now."""
-    return _is_an_answers(field.name, ("truncated", "reasoning_cut"), schema)
-
-
-def _is_an_answers(name: str, suffixes: tuple[str, ...], schema: pa.Schema) -> bool:
-    return any(
-        name.endswith(suffix) and f"{name.removesuffix(suffix)}finish_reason" in schema.names
-        for suffix in suffixes
-    )

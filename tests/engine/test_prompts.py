@@ -46,6 +46,7 @@ def test_control_tokens_count_in_the_authors_text_and_never_in_the_rows(project,
     assert plain == len("system\nx\nuser\n<|im_end|>\nassistant\n") + 5
     assert tokens(system="<s>") == plain
     assert tokens(prompt="<s>{% if text %}{{ text | trim }}{% endif %}") == plain + 1
+    assert tokens(prompt="{{ '<s>' if text else '' }}{{ text if text else '' }}") == plain + 1
     embedder = random_model(project.folder / "e.gguf", pooling=PoolingType.LAST)
     embedded = tokens(models=embedder, task="embed", system=None, prompt="{{ text }}<|im_end|>")
     assert embedded == len("<|im_end|>") + 1

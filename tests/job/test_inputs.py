@@ -117,6 +117,7 @@ def test_workbooks(read, tmp_path):
         (r'General\ "kg"', 2.5, "2.5 kg"),
         ("0.00E+00", 12345, "12345"),
         (";;;", 7, "7"),
+        ("0.00;@", -5, "-5.00"),
     ],
 )
 @pytest.mark.parametrize("kind", ["xlsx", "xls"])
@@ -162,6 +163,7 @@ def test_an_open_document_sheet_reads_as_it_is_shown(read, tmp_path):
     [
         ([r'1,"a \"smart\" lamp"', r"2,C:\dir"], ['a "smart" lamp', r"C:\dir"]),
         ([r'1,"5\""', r'2,"a\\b, \"c\", d"'], ['5"', r'a\b, "c", d']),
+        ([r'1,"5 inch\", wide"'], ['5 inch", wide']),
         ([r'1,"say \"hi', r'there\""', "2,x"], ['say "hi\nthere"', "x"]),
         ([r'1,"C:\"', r'2,"{""a"": ""\""""}"'], ["C:\\", r'{"a": "\""}']),
     ],

@@ -1,4 +1,4 @@
-from datetime import date
+from datetime import date, datetime
 
 import pytest
 
@@ -82,6 +82,14 @@ def test_the_rows_text_is_told_from_the_templates():
         ("x * 2 + x == 9", ["3"], ["33", ""]),
         ("x >= '2024-02-01'", ["2024-03-01", date(2024, 2, 1)], ["2023-12-31", ""]),
         ("x is number and x > 3", ["4"], ["many"]),
+        ("x != 'spam' and x not in ['a']", ["ham", "", None], ["Spam", "a"]),
+        ("x", ["0.1"], ["0,00 €", "#DIV/0!", "$-"]),
+        ("x | float > 100", ["250.00 kg", "CHF 250.00", "₹250"], ["$-", "-250"]),
+        ("x == 1", ["TRUE"], ["FALSE"]),
+        ("x is eq 5", ["5"], ["6"]),
+        ("x in 'de,fr'", ["de"], [""]),
+        ("x % 2 == 0", ["4"], ["9007199254740993"]),
+        ("x <= '2024-02-01'", [datetime(2024, 2, 1, 9)], ["2024-02-02 00:00"]),
         ("absent == 1 or 'b' in x", ["abc"], ["c"]),
     ],
 )
@@ -91,10 +99,18 @@ def test_a_condition_reads_cells_as_a_spreadsheet_does(source, holding, others):
 
 
 @pytest.mark.parametrize(
-    ("source", "cell"), [("x > 3", "many"), ("x > 3", "4,5"), ("x == 4.5", "4,5")]
+    ("source", "cell"),
+    [
+        ("x > 3", "many"),
+        ("x > 3", "4,5"),
+        ("x == 4.5", "4,5"),
+        ("x | float > 3", "4,5"),
+        ("x > 3", "1.2 M"),
+        ("x > '2024-03-01'", "3/1/2020"),
+    ],
 )
-def test_a_cell_that_is_no_number_fails_with_the_fix(source, cell):
-    with pytest.raises(RowError, match="replace"):
+def test_a_cell_that_is_no_number_or_date_fails_with_the_fix(source, cell):
+    with pytest.raises(RowError, match=r"replace|YYYY"):
         Condition(source).holds({"x": cell}, {})
 
 

@@ -79,7 +79,7 @@ def test_answers_stored_without_the_modelfile_stay_until_they_are_deleted(projec
     create(tiny)
     project.set(models="ollama:tiny").run()
     manifest = json.loads((project.state / "manifest.json").read_text())
-    del manifest["tasks"]["tiny"]["modelfile"]  # as version 0.1.0 wrote it
+    del manifest["tasks"]["tiny"]["modelfile"], manifest["checksum"]  # as version 0.1.0 wrote it
     (project.state / "manifest.json").write_text(json.dumps(manifest))
     create(tiny, **MODELFILE)
     for count in (3, 4):

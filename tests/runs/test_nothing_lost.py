@@ -1,10 +1,12 @@
 """Replaced models, suspended runs, damaged files and shared outputs, through the command line."""
 
+import hashlib
 import json
 import shutil
 import signal
 
 import psutil
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from faults import IN_A_STEP, SLOW, SUSPENDED
@@ -133,17 +135,61 @@ def test_a_line_caught_halfway_gives_way_to_the_whole_one(project, name, start):
     assert project.column("prompt") == ["fine", "I would not recommend it", "last", "next"]
 
 
-@pytest.mark.parametrize("inputs", ["inbx", "inbx/*.csv", "inbx/new.csv"])
+def test_whole_lines_with_no_line_end_are_not_taken_for_each_other(project):
+    (inbox := project.folder / "inbox").mkdir()
+    for name, text in zip("abc", ("Good value", "Good", "Good"), strict=True):
+        (inbox / f"{name}.txt").write_text(text)
+    (inbox / "d.csv").write_text("id,prompt\n1,ok")
+    project.set(inputs="inbox/*", accumulate=True).cli()
+    (inbox / "d.csv").write_text("id,prompt\n12,ok\n")
+    project.cli()
+    assert project.column("prompt") == ["Good value", "Good", "Good", "ok", "ok"]
+
+
+def test_a_cell_of_several_lines_caught_halfway_gives_no_rows(project):
+    (file := project.folder / "a.csv").write_text(
+        'id,prompt\n1,hi\n2,"Dear Sir,\nWell, I would\nnot rec'
+    )
+    project.set(inputs="a.csv", accumulate=True).cli()
+    file.write_text(file.read_text() + 'ommend it"\n')
+    project.cli()
+    assert project.column("id") == ["1", "2"]
+
+
+def test_rows_that_format_1_read_otherwise_are_replaced_and_not_doubled(project):
+    (project.folder / "day=1").mkdir()
+    (project.folder / "day=1/a.csv").write_text('prompt\nplain\n"a \\"smart\\" lamp"\n')
+    project.set(inputs="day=1/*.csv", accumulate=True)
+    old = [{"prompt": "plain"}, {"prompt": r'"a \"smart\" lamp"'}]
+    digests = (hashlib.sha256(json.dumps([row, []]).encode()).digest() for row in old)
+    kept = {
+        "identity": pa.array([int.from_bytes(digest[:8]) for digest in digests], pa.uint64()),
+        "source_file": ["day=1/a.csv"] * 2,
+        "source_row": [2, 3],
+        "images": ["{}"] * 2,
+        "values": list(map(json.dumps, old)),
+    }
+    (project.state / "rows").mkdir(parents=True)
+    pq.write_table(pa.table(kept), project.state / "rows/rows-00000000.parquet")
+    (project.state / "manifest.json").write_text('{"format": 1}')
+    for _ in range(2):
+        project.cli()
+        assert project.column("prompt") == ["plain", 'a "smart" lamp']
+        (project.folder / "day=1/a.csv").touch()
+
+
+@pytest.mark.parametrize("inputs", ["inbx", "inbx.27", "inbx/*.csv", "inbx/new.csv"])
 def test_an_inbox_that_does_not_exist_is_an_error(project, inputs):
     (project.folder / "inbox").mkdir()
     said = project.set(inputs=inputs, accumulate=True).cli(code=2).stderr
     assert "no folder" in said and "Did you mean 'inbox'" in said
-    project.set(inputs=inputs.replace("inbx", "inbox")).cli()
+    project.set(inputs=inputs.replace("inbx", "inbox").removesuffix(".27")).cli()
 
 
 def test_two_accumulating_jobs_cannot_share_an_output(project):
     project.set(accumulate=True).write(prompts(2)).write(prompts(2, 2), "other.jsonl").run()
     first, project.job = project.job, project.folder / "second.yaml"
+    project.set().run()  # a copy on the same inputs
     assert "`output` of its own" in project.set(inputs="other.jsonl").cli(code=2).stderr
     first.unlink()  # so it was only renamed
     project.cli()

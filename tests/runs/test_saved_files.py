@@ -33,17 +33,19 @@ def test_a_folder_as_spark_writes_it_is_a_data_set(project, suffix, inputs):
     (data / "lang=pt%2FBR").symlink_to(project.folder / "elsewhere")
     for name in ("_SUCCESS", "._SUCCESS.crc", f"lang=de/.part-00000.{suffix}.crc"):
         (data / name).write_bytes(b"")
+    save(data / f"_temporary/0/part-00000.{suffix}", prompts(2))
     project.set(inputs=inputs).cli()
     assert project.column("prompt") == [row["prompt"] for row in prompts(3)]
     assert project.column("lang") == ["de", "de", "pt/BR"]
 
 
 def test_a_folder_of_both_data_and_documents_is_refused_and_a_circle_ends(project):
-    save(project.folder / "data/a.csv", prompts(1))
+    save(project.folder / "data/citation.csv", prompts(1))
+    save(project.folder / "data/more.json", prompts(2))
     (project.folder / "data/README.md").write_text("About")
     (project.folder / "data/again").symlink_to(project.folder / "data")
     project.set(inputs="data").cli()
-    assert len(project.rows()) == 1
+    assert len(project.rows()) == 3
     (project.folder / "data/letter.txt").write_text("Dear")
     assert "format: documents" in project.cli(code=2).stderr
 
@@ -123,11 +125,12 @@ def peak_memory(project):
     return peak
 
 
-def test_a_small_file_of_long_repeated_texts_is_read_in_small_batches(project):
+@pytest.mark.parametrize("as_categories", [False, True])
+def test_a_small_file_of_long_repeated_texts_is_read_in_small_batches(project, as_categories):
     documents = pa.array([f"{n} " + "words " * 8000 for n in range(10)])
     column = pa.DictionaryArray.from_arrays([n % 10 for n in range(10_000)], documents)
     table = pa.table({"document": column, "prompt": [f"question {n}" for n in range(10_000)]})
-    pq.write_table(table, project.folder / "rows.parquet", store_schema=False)
+    pq.write_table(table, project.folder / "rows.parquet", store_schema=as_categories)
     assert peak_memory(project.set(inputs="rows.parquet")) < 600 << 20
 
 

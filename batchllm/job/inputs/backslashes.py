@@ -14,7 +14,7 @@ class Backslashes:
         self.are_in_use = False
 
         def record(inside: str, last_cell: str) -> re.Pattern[str]:
-            cell = f'(?:"{inside}"|(?!")[^{gap}\\n]*+)'
+            cell = f'(?:"{inside}"|[^{gap}"\\n]*+)'
             return re.compile(f"(?:{cell}{gap})*+{last_cell.format(cell)}\\n?", re.DOTALL)
 
         self._whole = [record(inside, "{}") for inside in (_DOUBLED, _ESCAPED)]

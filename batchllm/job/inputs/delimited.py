@@ -2,6 +2,7 @@
 
 import csv
 import re
+import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
@@ -20,6 +21,7 @@ from batchllm.job.inputs.text import (
     row_of,
 )
 
+_DELIVERY_SECONDS = 3600
 _NEVER = "\ud800"  # a delimiter that no decoded text holds
 
 
@@ -83,6 +85,11 @@ class _Feed:
         del self.taken[1:]
 
 
+def _is_being_delivered(file: InputFile) -> bool:
+    """Then an open quote starts a cell of several lines, which must not be kept as rows."""
+    return file.is_in_an_inbox and time.time() - file.path.stat().st_mtime < _DELIVERY_SECONDS
+
+
 def _rows(
     file: InputFile,
     start: list[str],
@@ -113,14 +120,15 @@ def _rows(
         problem = None
         try:
             cells = next(reader, None)
+            if backslashes.are_in_use:
+                file.new_readings.add('\\" in a quoted cell is a quote')
             if cells is None:
-                if backslashes.are_in_use:
-                    file.new_readings.add('\\" in a quoted cell is a quote')
                 return
             if len(cells) > width and filled(cells[width:]):
                 problem = f"{len(cells)} cells where the header has {width}"
         except csv.Error as error:
-            if "end of data" in str(error) and not feed.taken[0].endswith("\n"):
+            is_cut = not feed.taken[0].endswith("\n") or _is_being_delivered(file)
+            if "end of data" in str(error) and is_cut:
                 raise UnfinishedError(number) from error
             # Text such as `"Great" service` was written by a program that quotes nothing.
             line = feed.taken[0].removesuffix("\n")

@@ -67,7 +67,8 @@ def refuse_missing_inboxes(spec: Spec) -> None:
         parts = Path(os.path.expanduser(entry.path)).parts
         fixed = list(takewhile(lambda part: not glob.has_magic(part), parts))
         folder = Path(os.path.normpath(Path(entry.folder, *fixed)))
-        folder = folder.parent if len(fixed) == len(parts) and folder.suffix else folder
+        is_a_file = folders.format_of(folder) or (entry.format and folder.suffix)
+        folder = folder.parent if len(fixed) == len(parts) and is_a_file else folder
         if not folder.is_dir():
             raise InputError(
                 f"There is no folder {folder}.{_similar(folder)} Create it, or mend `inputs`."

@@ -21,7 +21,9 @@ _FORMATS = {
 }
 # What Spark and its like leave beside the data, and Office beside each open file.
 _MARKER = re.compile(r"_SUCCESS|_(common_)?metadata|_(started|committed)_.*|.*\.crc|~\$.*")
-_ABOUT_THE_DATA = re.compile(r"(readme|licen[sc]e|citation|dataset_infos?)(\.\w+)?", re.IGNORECASE)
+_ABOUT_THE_DATA = re.compile(
+    r"(readme|licen[sc]e|citation|dataset_infos?|state|metadata)(\.\w+)?", re.IGNORECASE
+)
 
 
 def format_of(path: Path) -> str:
@@ -30,20 +32,30 @@ def format_of(path: Path) -> str:
 
 
 def is_a_marker(path: Path) -> bool:
-    return bool(_MARKER.fullmatch(path.name))
+    return bool(_MARKER.fullmatch(path.name)) or "_temporary" in path.parts
 
 
 def sort_out(folder: Path, paths: list[Path], named_format: str | None) -> tuple[list[Path], bool]:
     """Those of a folder's files that are to be read, and whether they are documents."""
-    content = [path for path in paths if not _ABOUT_THE_DATA.fullmatch(path.name)]
-    data = next(filter(_holds_rows, content), None)
+    first_json = next((path for path in paths if format_of(path) == "json"), None)
+    json_is_data = bool(first_json and _has_json_lines(first_json))
+
+    def holds_rows(path: Path) -> bool:
+        """A JSON or text file is more often a document, unless Spark has named it."""
+        kind = format_of(path)
+        if kind in ("json", "text"):
+            return bool(re.match(r"part-\d", path.name)) or (kind == "json" and json_is_data)
+        return bool(kind)
+
+    content = [p for p in paths if holds_rows(p) or not _ABOUT_THE_DATA.fullmatch(p.name)]
+    data = next(filter(holds_rows, content), None)
     if named_format == "documents" or not (named_format or data):
         return paths, True
     if (folder / "_delta_log").is_dir():
         raise InputError(
             f"{folder} is a Delta table, whose files also hold deleted rows. Save it as Parquet."
         )
-    others = (path for path in content if not _holds_rows(path) and format_of(path) != "json")
+    others = (path for path in content if not holds_rows(path))
     if data and not named_format and (other := next(others, None)):
         raise InputError(
             f"{folder} holds both data ({data.name}) and other files ({other.name}). Name the "
@@ -53,10 +65,9 @@ def sort_out(folder: Path, paths: list[Path], named_format: str | None) -> tuple
     return content, False
 
 
-def _holds_rows(path: Path) -> bool:
-    """A JSON or text file is more often a document, unless Spark has named it."""
-    kind = format_of(path)
-    return bool(kind) and (kind not in ("json", "text") or bool(re.match(r"part-\d", path.name)))
+def _has_json_lines(path: Path) -> bool:
+    with path.open("rb") as file:
+        return bool(re.match(rb"(\xef\xbb\xbf)?\{.*\}\r?\n\{", file.read(1 << 20)))
 
 
 def partition_columns(path: Path, start: Path) -> Row:
@@ -82,6 +93,6 @@ def walk(folder: Path) -> Iterator[Path]:
             folders.clear()
             continue
         seen.add(real)
-        folders[:] = sorted(n for n in folders if not n.startswith(".") and n != "_temporary")
+        folders[:] = sorted(n for n in folders if not n.startswith("."))
         paths = (Path(parent, name) for name in names if not name.startswith("."))
         yield from (path for path in paths if not is_a_marker(path))

@@ -56,7 +56,7 @@ def _sections(code: str) -> list[list[str]]:
             sections.append([])
         else:
             sections[-1].append(piece)
-    return sections[:3]  # a fourth is for text
+    return [section for section in sections[:3] if "@" not in section] or [["General"]]
 
 
 def _section_for(value: float, sections: list[list[str]]) -> tuple[list[str], bool]:
@@ -73,7 +73,7 @@ def _section_for(value: float, sections: list[list[str]]) -> tuple[list[str], bo
 
 
 def _literal(piece: str, value: float) -> str:
-    if piece.lower() in ("general", "@"):
+    if piece.lower() == "general":
         return plain(abs(value))
     if piece.startswith("[$"):  # a currency and its locale
         return piece[2:-1].partition("-")[0]

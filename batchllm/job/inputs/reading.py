@@ -6,7 +6,7 @@ from itertools import groupby
 
 import pyarrow as pa
 
-from batchllm.arrow_rows import parquet_tables, rows_of
+from batchllm.arrow_rows import longest_entries, parquet_tables, rows_of
 from batchllm.errors import InputError
 from batchllm.job.inputs.delimited import read_delimited
 from batchllm.job.inputs.files import InputFile
@@ -92,7 +92,7 @@ def _gathered(
                     batch.unterminated.add(len(batch.rows))
                     row = dict(row)
                 if file.partition:
-                    row = row | {n: value for n, value in file.partition.items() if n not in row}
+                    row = {n: value for n, value in file.partition.items() if n not in row} | row
                 columns.update(row)
                 batch.rows.append(row)
                 batch.sources.append(file.name)
@@ -113,7 +113,9 @@ def _typed_batches(file: InputFile, wanted: list[str], size: int) -> Iterator[Ro
         table = pa.table(piece).rename_columns(names)
         for name in (name for name in file.partition if name not in names):
             value = pa.scalar(file.partition[name], pa.string())
-            table = table.append_column(name, pa.repeat(value, len(table)))
+            table = table.add_column(
+                table.num_columns - len(names), name, pa.repeat(value, len(table))
+            )
         lines = list(range(done + 1, done + len(table) + 1))
         yield RowBatch(list(rows_of([table])), [file.name] * len(table), lines, table=table)
         done += len(table)
@@ -123,7 +125,8 @@ def _record_batches(file: InputFile, size: int) -> Iterator[pa.Table]:
     if file.format == "table":
         table = file.options.table
         size = min(size, BATCH_CELLS // max(1, table.num_columns))
-        rows = BATCH_CHARACTERS * len(table) // max(1, table.nbytes)
+        longest = sum(max(map(longest_entries, c.chunks), default=0) for c in table.columns)
+        rows = BATCH_CHARACTERS // max(1, table.nbytes // max(1, len(table)) + longest)
         yield from filter(len, table.to_batches(max(1, min(size, rows))))
         return
     with open_bytes(file) as stream:
