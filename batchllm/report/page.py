@@ -52,9 +52,7 @@ def write_report(job: Job, file: Path, gold: str | None, force: bool) -> None:
         runs = [entry for entry in history if entry["models"]][-_RUNS_SHOWN:]
         kept = [name for name in inputs if keep is None or name in keep]
         shown = [name for name in job.columns if name in kept] or kept
-        shown = list(
-            dict.fromkeys([*shown[:_INPUT_COLUMNS_SHOWN], *([gold] if gold in kept else [])])
-        )
+        shown = list(dict.fromkeys([*shown[:_INPUT_COLUMNS_SHOWN], *([gold] if gold else [])]))
         environment = Environment(
             loader=PackageLoader("batchllm.report", "."), autoescape=True, undefined=StrictUndefined
         )
