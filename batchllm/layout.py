@@ -39,6 +39,10 @@ class Layout:
         return self.state / "published.json"
 
     @property
+    def results_checksums(self) -> Path:
+        return self.state / "results.json"
+
+    @property
     def exports(self) -> Path:
         return self.state / "exports"
 

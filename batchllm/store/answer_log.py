@@ -108,7 +108,7 @@ class AnswerLog:
         if self._verifier.is_sound(part):
             return True
         if self._may_write:
-            moved = set_aside(part, self._layout)
+            moved = set_aside(part, self._layout, part.name)
             log.warning(
                 f"{part} is damaged. It is now {moved}, and its answers are computed again."
             )

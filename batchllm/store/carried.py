@@ -76,7 +76,8 @@ class CarriedColumns:
         for path, _ in self._batches:
             origins, table = _load(path)
             absent = pa.nulls(len(origins[0]))
-            found = (table[name] if name in table.column_names else absent for name in schema.names)
+            columns = dict(zip(table.column_names, table.columns, strict=True))
+            found = (columns.get(name, absent) for name in schema.names)
             yield origins, list(map(converted, found, schema.types))
 
 

@@ -5,10 +5,12 @@ import secrets
 from collections.abc import Iterable
 from pathlib import Path
 
+import duckdb
 import pyarrow as pa
 
 from batchllm.disk import checksum, create_like, move_into_place, signature
 from batchllm.layout import Layout
+from batchllm.store.database import scan
 from batchllm.store.parquet import read_parquet, write_parquet
 
 _CHECKSUM = re.compile(r"\.crc-([0-9a-f]{8})\.parquet$")
@@ -40,12 +42,15 @@ def add_checksum(path: Path) -> None:
 
 
 def can_be_read(path: Path) -> bool:
+    """All that can be told of a file with no checksum. DuckDB is stricter about the footer."""
     try:
         for table in read_parquet(path, 1 << 16):
             table.validate(full=True)
+        with duckdb.connect() as connection:
+            connection.execute(f"SELECT * FROM {scan(path)} LIMIT 1")
     except FileNotFoundError:
         raise
-    except (pa.ArrowException, OSError, ValueError) as error:
+    except (pa.ArrowException, duckdb.Error, OSError, ValueError) as error:
         if isinstance(error, PermissionError):
             raise
         return False
@@ -69,6 +74,6 @@ class Verifier:
         return self._verdicts[path][1]
 
 
-def set_aside(path: Path, layout: Layout) -> Path:
+def set_aside(path: Path, layout: Layout, name: str) -> Path:
     layout.damaged.mkdir(exist_ok=True)
-    return path.rename(layout.damaged / f"{path.name}.{secrets.token_hex(4)}.damaged")
+    return path.rename(layout.damaged / f"{name}.{secrets.token_hex(4)}.damaged")

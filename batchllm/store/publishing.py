@@ -7,12 +7,11 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-import duckdb
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from batchllm.disk import checksum, create_like, move_into_place, replacing
+from batchllm.disk import checksum, create_like, move_into_place, read_note, replacing, write_note
 from batchllm.errors import ResourceError
 from batchllm.layout import Layout
 from batchllm.store.checksums import can_be_read, set_aside
@@ -32,6 +31,7 @@ def refuse_foreign_results(layout: Layout) -> None:
         ours = MARK.items() <= (pq.read_metadata(layout.results).metadata or {}).items()
     except (pa.ArrowException, OSError, ValueError):
         ours = layout.answers.exists()  # then it is damaged, and will be set aside
+    ours = ours or layout.results.stat().st_size in _known(layout).values()
     if not ours:
         raise ResourceError(
             f"{layout.results} was not written by batchllm, so it will not be replaced. "
@@ -42,22 +42,29 @@ def refuse_foreign_results(layout: Layout) -> None:
 def publish(results: Results, layout: Layout, database: Database, fence: Path) -> int:
     """Returns how many rows went to previous/. `fence` is the folder of the publish lock."""
     fresh, old = fence / layout.results.name, layout.results
-    displaced: int | None = 0
     create_like(fresh, old)
     write_parquet(fresh, results.schema, results)
     refuse_foreign_results(layout)
+    known, displaced = {checksum(fresh): fresh.stat().st_size}, 0
     if old.exists():
         if filecmp.cmp(fresh, old, shallow=False):
             return 0
-        try:
-            displaced = _keep_displaced(layout, fresh, database) if can_be_read(old) else None
-        except (duckdb.InvalidInputException, pa.ArrowInvalid):
-            displaced = None
-        if displaced is None:
-            old = set_aside(old, layout)
+        before, noted = checksum(old), _known(layout)
+        if before in noted or (not noted and can_be_read(old)):
+            displaced = _keep_displaced(layout, fresh, database)
+            known[before] = old.stat().st_size  # a kill may leave either file
+        else:
+            # Through the fence, lest a run that has lost its lease take a sound file away.
+            old = set_aside(old.rename(fence / "old"), layout, old.name)
             log.warning(f"{layout.results} was damaged. It is written anew, and kept as {old}.")
+    write_note(layout.results_checksums, known, fence)
     move_into_place(fresh, layout.results, like=old)
-    return displaced or 0
+    return displaced
+
+
+def _known(layout: Layout) -> dict[str, int]:
+    """The size of the results that were last published, by their checksum."""
+    return dict(read_note(layout.results_checksums) or {})
 
 
 def _keep_displaced(layout: Layout, fresh: Path, database: Database) -> int:

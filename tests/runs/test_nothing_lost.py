@@ -117,6 +117,16 @@ def test_any_other_damaged_file_is_named(project, name):
     assert not project.previous() and (name == "manifest.json" or len(project.rows()) == 31)
 
 
+def test_results_with_a_damaged_footer_are_written_anew(project):
+    project.write(prompts(3)).run()
+    path = project.output / "results.parquet"
+    for count, word in enumerate((b"batchllm", b"prompt"), 4):
+        before, _, after = path.read_bytes().rpartition(word)
+        path.write_bytes(before + word.upper() + after)
+        assert f"{path} was damaged" in project.write(prompts(count)).cli().stderr
+        assert len(project.rows()) == count and not project.previous()
+
+
 def test_answers_from_a_quantized_cache_hold_only_while_it_is_asked_for(project):
     assert project.set(resources={"kv_type": "q4_0"}).write(prompts(4)).run().rows == 4
     assert "kv_type changed: 4 of 4" in project.set(resources=None).cli().stderr
