@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from batchllm.errors import SpecError
-from batchllm.job.spec import folder_of
+from batchllm.job.values import folder_of
 from batchllm.job.yaml_source import Place, Text, parse, read_text
 
 _MERGED = ("resources", "slurm", "penalties", "options")

@@ -1,12 +1,9 @@
 """The keys of a job file. The reference page and the JSON Schema are generated from these."""
 
-import codecs
-import json
-import os
 import re
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -14,122 +11,27 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
-    TypeAdapter,
-    ValidationError,
     model_validator,
 )
 from pydantic.json_schema import SkipJsonSchema
 
-from batchllm.disk import is_a_url
-from batchllm.errors import SpecError
 from batchllm.job.inputs.frames import as_arrow_table
-from batchllm.job.yaml_source import Text, as_json, read_text
+from batchllm.job.values import (
+    Count,
+    FilePath,
+    Many,
+    NonEmpty,
+    folder_of,
+    inline_or_file,
+    known_encoding,
+    model_source,
+    says_something,
+    schema_or_file,
+    size_in_bytes,
+    switch_or_budget,
+)
+from batchllm.job.yaml_source import Text, as_json
 from batchllm.sizing import MAX_SLOTS
-
-T = TypeVar("T")
-_SCHEMA_KEYWORDS = {
-    "type",
-    "properties",
-    "items",
-    "prefixItems",
-    "enum",
-    "const",
-    "pattern",
-    "$ref",
-}
-_SCHEMA_KEYWORDS |= {"anyOf", "oneOf", "allOf", "additionalProperties", "patternProperties"}
-
-
-def folder_of(value: Any) -> Path:
-    return value.place.folder if isinstance(value, Text) else Path.cwd()
-
-
-def _path(value: Any) -> Any:
-    if not isinstance(value, str | Path) or value == "":
-        raise ValueError("expected a path")
-    if is_a_url(value):
-        raise ValueError(f"{value} is a URL. Name a local path, or a folder where it is mounted")
-    return os.path.normpath(folder_of(value) / os.path.expanduser(value))
-
-
-def _source(value: Any) -> Any:
-    return (
-        value if isinstance(value, str) and value.startswith(("hf:", "ollama:")) else _path(value)
-    )
-
-
-def _inline_or_file(inline: str, value: Any) -> Any:
-    if not isinstance(value, str | Path) or re.search(inline, str(value)):
-        return value
-    try:
-        return read_text(Path(_path(value)))
-    except SpecError as error:
-        raise ValueError(str(error).rstrip(".")) from error
-
-
-def _schema(value: Any) -> Any:
-    if not isinstance(value, str | Path):
-        return _unwrapped(as_json(value))
-    try:
-        return _unwrapped(json.loads(_inline_or_file(r"^\s*\{", value)))
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise ValueError(f"not valid JSON: {error}") from error
-
-
-def _unwrapped(schema: Any) -> Any:
-    """OpenAI wraps a schema in `{name, strict, schema}`, and that in a `response_format`."""
-    for key in ("json_schema", "schema"):
-        if isinstance(schema, dict) and isinstance(schema.get(key), dict):
-            is_wrapper = schema.get("type", "json_schema") == "json_schema"
-            if is_wrapper and schema.keys() & _SCHEMA_KEYWORDS <= {"type"}:
-                schema = schema[key]
-    return schema
-
-
-def _says_something(schema: dict[str, Any]) -> dict[str, Any]:
-    """JSON Schema ignores unknown keys, so `{city: string}` would allow any answer."""
-    if schema and not schema.keys() & _SCHEMA_KEYWORDS:
-        raise ValueError(
-            "this is not a JSON Schema. Write it as in "
-            "{type: object, properties: {city: {type: string}}, required: [city]}"
-        )
-    return schema
-
-
-def _encoding(name: str) -> str:
-    try:
-        "".encode(name)
-    except LookupError:
-        raise ValueError("unknown encoding; try cp1252, latin-1, utf-16 or shift_jis") from None
-    return codecs.lookup(name).name
-
-
-def _size(value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMGT])(?:i?B)?", value, re.IGNORECASE)):
-        raise ValueError("expected a size with a unit, such as 600M or 32G")
-    return int(float(match[1]) * 1024 ** ("KMGT".index(match[2].upper()) + 1))
-
-
-def _thinking(value: Any) -> Any:
-    text = str(value).lower()
-    if text.isdecimal():
-        return int(text) or False
-    try:
-        return TypeAdapter(bool).validate_python(text)
-    except ValidationError:
-        raise ValueError("expected false, true or a number of tokens") from None
-
-
-def _one_or_many(value: Any) -> Any:
-    return list(value) if isinstance(value, list | tuple) else [value]
-
-
-Many = Annotated[list[T], BeforeValidator(_one_or_many)]
-FilePath = Annotated[str, BeforeValidator(_path)]
-NonEmpty = Annotated[str, Field(min_length=1)]
-Count = Annotated[int, Field(ge=1)]
 
 
 class Section(BaseModel):
@@ -185,22 +87,20 @@ class SamplingKeys(Section):
     """Another seed draws other samples."""
     stop: Many[NonEmpty] = []
     """Texts that end the answer. They are removed from it."""
-    thinking: Annotated[bool | int, BeforeValidator(_thinking)] | None = None
+    thinking: Annotated[bool | int, BeforeValidator(switch_or_budget)] | None = None
     """`false`, `true`, or the most tokens to think for. Default: as the chat template has it."""
 
 
 class ModelSpec(SamplingKeys):
-    source: Annotated[str, BeforeValidator(_source)]
+    source: Annotated[str, BeforeValidator(model_source)]
     """A GGUF file, a safetensors folder, `hf:OWNER/REPO` or `ollama:NAME:TAG`."""
     name: NonEmpty | None = None
     """The value of the `model` column. Default: the file's or repository's name."""
-    mmproj: Annotated[str, BeforeValidator(_source)] | None = None
+    mmproj: Annotated[str, BeforeValidator(model_source)] | None = None
     """The projector of a vision model: a GGUF file, local or `hf:`."""
-    lora: Annotated[str, BeforeValidator(_source)] | None = None
+    lora: Annotated[str, BeforeValidator(model_source)] | None = None
     """A LoRA adapter: a GGUF file, local or `hf:`."""
-    chat_template: Annotated[str, BeforeValidator(partial(_inline_or_file, r"\{[{%]"))] | None = (
-        None
-    )
+    chat_template: Annotated[str, BeforeValidator(partial(inline_or_file, r"\{[{%]"))] | None = None
     """A Jinja template, or a file with one, in place of the model's own."""
     template_args: Annotated[dict[str, Any], BeforeValidator(lambda v: as_json(v, True))] = {}
     """Variables for the chat template, such as `reasoning_effort`."""
@@ -219,7 +119,7 @@ class InputSpec(Section):
         Literal["jsonl", "json", "csv", "tsv", "parquet", "xlsx", "text", "documents"] | None
     ) = None
     """Default: by the file's extension. `documents` makes each file one row."""
-    encoding: Annotated[str, AfterValidator(_encoding)] = "utf-8"
+    encoding: Annotated[str, AfterValidator(known_encoding)] = "utf-8"
     """For text with no byte order mark."""
     delimiter: (
         Annotated[
@@ -270,12 +170,13 @@ class PromptKeys(SamplingKeys):
     choices: Annotated[Many[NonEmpty], Field(min_length=2)] | None = None
     """The answer is one of these. Adds `confidence`."""
     json_schema: (
-        Annotated[dict[str, Any], BeforeValidator(_schema), AfterValidator(_says_something)] | None
+        Annotated[dict[str, Any], BeforeValidator(schema_or_file), AfterValidator(says_something)]
+        | None
     ) = None
     """The answer is JSON that fits this schema, given inline or as a file. Adds `parsed`."""
     regex: NonEmpty | None = None
     """The answer matches this regular expression."""
-    grammar: Annotated[str, BeforeValidator(partial(_inline_or_file, r"::=|start\s*:"))] | None = (
+    grammar: Annotated[str, BeforeValidator(partial(inline_or_file, r"::=|start\s*:"))] | None = (
         None
     )
     """The answer fits this Lark or GBNF grammar, given inline or as a file."""
@@ -305,7 +206,7 @@ class Resources(Section):
     """Threads for each worker. Without `workers`, there is then one worker on a CPU."""
     slots: int | None = Field(default=None, ge=1, le=MAX_SLOTS)
     """Concurrent sequences for each worker."""
-    memory: Annotated[int, BeforeValidator(_size), Field(ge=1 << 20)] | None = None
+    memory: Annotated[int, BeforeValidator(size_in_bytes), Field(ge=1 << 20)] | None = None
     """The most RAM to use, such as `32G`."""
     kv_type: Annotated[
         Literal["f16", "bf16", "f32", "q8_0", "q4_0"], BeforeValidator(lambda v: str(v).lower())
@@ -326,7 +227,7 @@ class Slurm(Section):
     """The limit of one attempt, in one of Slurm's formats. The job requeues until it is done."""
     cpus: Count | None = None
     """CPUs for each task."""
-    memory: Annotated[int, BeforeValidator(_size), Field(ge=1 << 20)] | None = None
+    memory: Annotated[int, BeforeValidator(size_in_bytes), Field(ge=1 << 20)] | None = None
     """RAM for each task, such as `32G`."""
     gpus: str | None = Field(default=None, pattern=r"^([\w.-]+:)?\d+$")
     """GPUs for each task: a count, or `TYPE:COUNT`."""
