@@ -16,6 +16,11 @@ class Image(NamedTuple):
     path: str
     digest: str
 
+    @property
+    def name(self) -> str:
+        """For messages. Bytes from a cell wait in a scratch file, whose path would help nobody."""
+        return "the cell's content" if self.path.endswith(self.digest[:32]) else self.path
+
 
 @dataclass
 class RowBatch:

@@ -74,17 +74,22 @@ def test_image_bytes_and_broken_images(example):
     summary = example.run()
     assert (summary.answered, summary.failures) == (1, {"image": 4})
     assert "blue" in example.column("output")[0].lower()
+    assert example.column("error")[1].startswith("the cell's content is not a whole")
 
 
 def test_a_picture_on_a_transparent_background_and_other_formats(example):
     square = PIL.Image.new("RGBA", (256, 256))
     square.paste("blue", (64, 64, 192, 192))
-    rows = []
-    for kind in ("png", "webp", "tiff"):
-        square.save(example.folder / f"square.{kind}")
-        rows.append({"image": f"square.{kind}", "question": "What colour is the background?"})
-    example.write(rows).set(inputs="rows.jsonl").run()
-    assert all("white" in output.lower() for output in example.column("output"))
+    opaque = PIL.Image.new("RGB", (256, 256), "white")
+    opaque.paste("blue", (64, 64, 192, 192))
+    images = {"opaque.png": opaque, "square.webp": square, "square.tiff": square}
+    for name, image in images.items():
+        image.save(example.folder / name, lossless=True)
+    example.write([{"image": name, "question": "What colour is the border?"} for name in images])
+    example.set(inputs="rows.jsonl", choices=["Black", "Blue", "White"], scores=True).run()
+    expected, *others = example.column("scores")
+    assert others == [pytest.approx(expected, abs=0.03)] * 2
+    assert expected["White"] > expected["Black"]
 
 
 def test_the_plan_allows_for_the_projector(example, smolvlm):

@@ -40,7 +40,7 @@ class Picture:
 def _decoded(image: Image, data: bytes) -> Any:
     from batchllm.engine.pictures import decode  # only jobs with images pay for Pillow's import
 
-    return decode(data, image.path)
+    return decode(data, image.name)
 
 
 class Projector:
