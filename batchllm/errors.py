@@ -32,6 +32,10 @@ class InputError(UnusableError):
     """An input file is missing or cannot be read."""
 
 
+class FileGoneError(InputError):
+    """An input file was removed between being listed and being read."""
+
+
 class ModelError(UnusableError):
     """A model cannot be found, converted or used for this job."""
 

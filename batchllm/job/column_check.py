@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from batchllm.errors import InputError, did_you_mean
+from batchllm.errors import FileGoneError, InputError, did_you_mean
 from batchllm.job import openai_lines
 from batchllm.job.inputs.files import find_files
 from batchllm.job.inputs.headers import folded
@@ -89,11 +89,14 @@ def _columns_found(
     """Reads on only while a column is missing: a later row or file may still have it."""
     found: dict[str, None] = {}
     first_row: Row = {}
-    for batch in read_batches(find_files(spec), columns, first_size=_FIRST_ROWS):
-        for row in batch.rows:
-            first_row = first_row or row
-            found |= dict.fromkeys(row)
-        has_prompt = not needs_prompt or any(name in found for name in OWN_PROMPT_COLUMNS)
-        if found and has_prompt and required <= found.keys():
-            break
+    try:
+        for batch in read_batches(find_files(spec), columns, first_size=_FIRST_ROWS):
+            for row in batch.rows:
+                first_row = first_row or row
+                found |= dict.fromkeys(row)
+            has_prompt = not needs_prompt or any(name in found for name in OWN_PROMPT_COLUMNS)
+            if found and has_prompt and required <= found.keys():
+                break
+    except FileGoneError:  # the next listing will not have it
+        return _columns_found(spec, columns, required, needs_prompt)
     return list(found), first_row

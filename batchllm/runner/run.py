@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from batchllm.disk import fenced
-from batchllm.errors import BusyError, ResourceError, RunError, SpecError
+from batchllm.errors import BusyError, FileGoneError, ResourceError, RunError, SpecError
 from batchllm.exported import Exported
 from batchllm.job.inputs.files import find_files, refuse_missing_inboxes
 from batchllm.job.tasks import Job, Task
@@ -82,7 +82,7 @@ def run_job(
                     break
                 shutil.rmtree(folder)
                 if attempt == _MAX_ATTEMPTS:
-                    raise BusyError(f"Other runs keep changing {layout.output}. Run it again.")
+                    raise BusyError(f"The inputs or {layout.output} keep changing. Run it again.")
                 manifest.format = FORMAT
                 files = find_files(job.spec)
                 if summary.rows:
@@ -130,7 +130,10 @@ def _run(
     is_reported = counts and layout.published.stat().st_mtime <= reported
     if counts and not counts["pending"] and is_reported and not options.retry_failed:
         return True
-    workspace.stage(for_shards=shard.count > 1)
+    try:
+        workspace.stage(for_shards=shard.count > 1)
+    except FileGoneError:
+        return False
     if workspace.kept and workspace.kept.are_outdated:
         return False
     log_path = partial(layout.worker_log, shard)

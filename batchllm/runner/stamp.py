@@ -43,7 +43,9 @@ class Stamp:
             return  # only the rows say which image files matter
         if any(file.format == "table" for file in workspace.files):
             return
-        signatures = [signature(file.path) for file in workspace.files]
+        signatures = list(filter(None, self._files[1]))
+        if len(signatures) < len(workspace.files):
+            return  # one has gone since they were listed
         # Where times are whole seconds, a file can change again within the same one.
         if any(
             ns % _SECOND == 0 and time.time_ns() - ns < 2 * _SECOND for _, _, ns, _ in signatures

@@ -71,6 +71,30 @@ def test_a_shard_that_was_suspended_past_its_lease_overwrites_nothing(project, w
     assert (project.column("id"), project.previous()) == (list(range(16)), [])
 
 
+REMOVED_AS_IT_IS_OPENED = """
+import os, sys
+openings = iter(range(1, 100))
+def removing(event, arguments):
+    if event == "open" and str(arguments[0]).endswith("a.jsonl") and next(openings) == {}:
+        os.unlink(arguments[0])
+sys.addaudithook(removing)
+"""
+
+
+@pytest.mark.parametrize("moment", ["the check", "the listing", "the reading"])
+def test_a_file_that_leaves_the_inbox_during_a_run_stops_no_other(project, moment):
+    project.set(inputs="inbox/*", accumulate=True)
+    project.write(prompts(2), "inbox/a.jsonl").write(prompts(2, 2), "inbox/b.jsonl")
+    if moment == "the listing":
+        process = suspended_at(project, "manifest")
+        (project.folder / "inbox/a.jsonl").unlink()
+        assert continued(process)[0] == 0
+    else:
+        project.inject(REMOVED_AS_IT_IS_OPENED.format(1 if moment == "the check" else 2))
+        project.cli("run")
+    assert project.column("id") == [2, 3]
+
+
 def test_a_suspended_run_does_not_publish_over_a_later_one(project):
     first = suspended_at(project.write(prompts(2)), "results.parquet")
     project.write(prompts(5))

@@ -3,6 +3,7 @@
 import glob
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import Path
@@ -43,8 +44,8 @@ def find_files(spec: Spec) -> list[InputFile]:
             continue
         pattern = pattern_of(entry)
 
-        def is_an_input(path: Path, pattern: Path = pattern) -> bool:
-            if not path.exists():
+        def is_an_input(path: Path, pattern: Path = pattern, entry: InputSpec = entry) -> bool:
+            if not path.exists() and (entry.files is not None or path.is_symlink()):
                 raise InputError(f"{path} is gone, or is a broken link. Restore it, or remove it.")
             if not layout or not exported or not path.is_file():
                 return path.is_file()
@@ -82,8 +83,9 @@ def _similar(path: Path) -> str:
 
 
 def _is_an_export(path: Path, exported: Exported) -> bool:
-    if exported.is_unchanged(path.resolve()):
-        return True
+    with suppress(FileNotFoundError):  # its reader will notice
+        if exported.is_unchanged(path.resolve()):
+            return True
     if exported.was_written_to(path.resolve()):
         raise InputError(
             f"{path} is among the inputs, but it is an export of this job that has changed since. "

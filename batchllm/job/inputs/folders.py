@@ -66,8 +66,11 @@ def sort_out(folder: Path, paths: list[Path], named_format: str | None) -> tuple
 
 
 def _has_json_lines(path: Path) -> bool:
-    with path.open("rb") as file:
-        return bool(re.match(rb"(\xef\xbb\xbf)?\{.*\}\r?\n\{", file.read(1 << 20)))
+    try:
+        with path.open("rb") as file:
+            return bool(re.match(rb"(\xef\xbb\xbf)?\{.*\}\r?\n\{", file.read(1 << 20)))
+    except OSError:  # its reader will say why
+        return False
 
 
 def partition_columns(path: Path, start: Path) -> Row:

@@ -7,7 +7,7 @@ from itertools import groupby
 import pyarrow as pa
 
 from batchllm.arrow_rows import longest_entries, parquet_tables, rows_of
-from batchllm.errors import InputError
+from batchllm.errors import FileGoneError, InputError
 from batchllm.job.inputs.delimited import read_delimited
 from batchllm.job.inputs.files import InputFile
 from batchllm.job.inputs.folders import COMPRESSION
@@ -68,6 +68,8 @@ def _reading(file: InputFile, note: Callable[[str], None]) -> Iterator[None]:
             "so it waits for the next run."
         )
     except (OSError, ValueError, OverflowError, pa.ArrowException) as error:
+        if isinstance(error, FileNotFoundError) and not file.path.exists():
+            raise FileGoneError(f"{file.name} was removed meanwhile. Try again.") from error
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"Cannot read {file.name} as {file.format}: {cause}") from error
 
