@@ -7,7 +7,7 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from batchllm.disk import LEASE_SECONDS, giving_way, lease, take_away
+from batchllm.disk import LEASE_SECONDS, fenced, giving_way, lease, take_away
 from batchllm.errors import BusyError
 from batchllm.layout import Layout
 from batchllm.records import Shard
@@ -17,9 +17,9 @@ from batchllm.records import Shard
 def claiming(layout: Layout, shard: Shard) -> Iterator[Path]:
     """Yields a scratch folder on the output's file system, which is this run's alone."""
     with ExitStack() as held:
-        with lease(layout.lock("claims")):
+        with fenced(layout.lock("claims")) as fence:
             # The file server's clock, since the nodes' clocks may differ.
-            now = layout.lock("claims").stat().st_mtime
+            now = fence.stat().st_mtime
             for path, other in layout.claims().items():
                 if shard.overlaps(other) and _is_held(path, now):
                     which = f" (shard {other})" if other.count > 1 else ""
@@ -35,7 +35,8 @@ def claiming(layout: Layout, shard: Shard) -> Iterator[Path]:
                 _remove_if_empty(folder)
         layout.scratch(shard).mkdir(parents=True, exist_ok=True)
         held.callback(_remove_if_empty, layout.scratch(shard))
-        scratch = tempfile.TemporaryDirectory(dir=layout.scratch(shard), ignore_cleanup_errors=True)
+        with giving_way(parent := layout.scratch(shard)):
+            scratch = tempfile.TemporaryDirectory(dir=parent, ignore_cleanup_errors=True)
         folder = Path(held.enter_context(scratch))
         with giving_way(folder):
             yield folder

@@ -40,9 +40,9 @@ def test_a_model_that_is_replaced_during_the_run_stores_nothing_under_the_old_ha
     assert project.table()["output"] == expected["output"]
 
 
-def suspended_at(project, word, *arguments):
+def suspended_at(project, word, *arguments, fault=SUSPENDED):
     """A run that stops itself just before it gives such a file its name."""
-    project.inject(SUSPENDED)
+    project.inject(fault)
     project.env["SUSPEND_AT"] = word
     process = project.start("run", *arguments)
     wait_for(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED)
@@ -69,6 +69,25 @@ def test_a_shard_that_was_suspended_past_its_lease_overwrites_nothing(project, w
         assert code == 75 and "another has taken over" in message
         project.cli("run", "--shard", "0/2")
     assert (project.column("id"), project.previous()) == (list(range(16)), [])
+
+
+SUSPENDED_WHILE_CLAIMING = """
+from filelock import SoftFileLease
+enter = SoftFileLease.__enter__
+def entering(self):
+    enter(self)
+    if os.environ["SUSPEND_AT"] == os.path.basename(self.lock_file):
+        os.environ["SUSPEND_AT"] = "nothing"
+        os.kill(os.getpid(), signal.SIGSTOP)
+SoftFileLease.__enter__ = entering
+"""
+
+
+def test_a_run_that_was_suspended_while_claiming_its_rows_goes_on(project):
+    project.write(prompts(3))
+    first = suspended_at(project, "claims.lock", fault=SUSPENDED + SUSPENDED_WHILE_CLAIMING)
+    project.cli("run")
+    assert continued(first)[0] == 0 and project.column("id") == [0, 1, 2]
 
 
 REMOVED_AS_IT_IS_OPENED = """
