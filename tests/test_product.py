@@ -209,8 +209,13 @@ def test_version_and_shell_completion():
 
 
 def test_the_generated_references_are_up_to_date():
+    def meaning(schema):
+        """Versions of pydantic write 0 or 0.0, and may leave this keyword's default out."""
+        default = ("additionalProperties", True)
+        return json.loads(schema, object_pairs_hook=lambda ps: dict(p for p in ps if p != default))
+
     for name, text in runpy.run_path(str(ROOT / "docs/generate.py"))["pages"]().items():
-        read = json.loads if name.endswith(".json") else str  # pydantic may write 0 as 0.0
+        read = meaning if name.endswith(".json") else str
         assert read((ROOT / "docs" / name).read_text()) == read(text), "run `make docs`"
 
 

@@ -98,5 +98,6 @@ def test_a_large_image_goes_into_one_batch_although_the_sample_missed_it(project
         engine = engine_for(records.ModelFiles(*map(str, files)), settings, batch=batch)
         return answer_all(engine, [asked])[0]
 
-    assert answer(batch_tokens).logprobs == answer(2048).logprobs is not None
+    planned, roomy = ([t["logprob"] for t in answer(n).logprobs] for n in (batch_tokens, 2048))
+    assert planned and np.allclose(planned, roomy, rtol=2e-3)  # rounding depends on the batch
     assert "in one batch" in answer(512).error
