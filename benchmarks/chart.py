@@ -1,4 +1,7 @@
-"""Draw what `compare.py --json` wrote: python benchmarks/chart.py FIGURES.jsonl CHART.svg"""
+"""Draw what `compare.py --json` wrote: python benchmarks/chart.py FIGURES.jsonl CHART.svg
+
+Each model gets a row of panels, one for each workload. Of repeated runs, the last one counts.
+"""
 
 import json
 import sys
@@ -7,23 +10,35 @@ from pathlib import Path
 import matplotlib as mpl
 from matplotlib.figure import Figure
 
-COLOURS = {"batchllm": "#1f77b4", "llama-server": "#555555"}
+OUR_COLOUR, PEER_COLOUR = "#1f77b4", "#888888"
+
+
+def draw_panel(axes, workload: str, contenders: dict) -> None:
+    rates = {name: found["rate"] for name, found in contenders.items()}
+    colours = [OUR_COLOUR if name == "batchllm" else PEER_COLOUR for name in rates]
+    bars = axes.barh(list(rates), list(rates.values()), color=colours)
+    axes.bar_label(bars, fmt=lambda rate: f"{rate:.3g}" if rate < 100 else f"{rate:.0f}", padding=2)
+    ratios = [found["ratio"] for found in contenders.values() if "ratio" in found]
+    axes.set_title(f"{workload}: {min(ratios):.1f}x" if ratios else workload, fontsize="medium")
+    axes.set_xticks([])
+    axes.margins(x=0.3)
+    axes.invert_yaxis()
+    axes.spines[["top", "right", "bottom"]].set_visible(False)
 
 
 def main(figures: Path, chart: Path) -> None:
-    workloads = [json.loads(line) for line in figures.read_text().splitlines()]
-    figure = Figure(figsize=(9, 2.2), layout="constrained")
-    panels = figure.subplots(1, len(workloads), sharey=True, squeeze=False)[0]
-    for axes, found in zip(panels, workloads, strict=True):
-        rates = {name: found[name] for name in COLOURS} | found["others"]
-        bars = axes.barh(
-            list(rates), list(rates.values()), color=[COLOURS.get(n, "#aaaaaa") for n in rates]
-        )
-        axes.bar_label(bars, fmt="%.1f", padding=2)
-        axes.set(title=f"{found['workload']}: {found['ratio']:.1f}x", xlabel="rows/s", xticks=[])
-        axes.margins(x=0.25)
-        axes.spines[["top", "right", "bottom"]].set_visible(False)
-    panels[0].invert_yaxis()
+    models = {}
+    for line in figures.read_text().splitlines():
+        result = json.loads(line)
+        models.setdefault(result["model"], {})[result["workload"]] = result["contenders"]
+    columns = max(map(len, models.values()))
+    figure = Figure(figsize=(max(6, 2.8 * columns), 0.4 + 1.6 * len(models)), layout="constrained")
+    figure.supxlabel("Rows a second, and batchllm's ratio to the fastest peer", fontsize="medium")
+    rows = figure.subfigures(len(models), squeeze=False)[:, 0]
+    for row, (model, workloads) in zip(rows, models.items(), strict=True):
+        row.suptitle(model.rpartition("/")[2], x=0.01, ha="left", fontweight="bold")
+        for place, (workload, contenders) in enumerate(workloads.items(), start=1):
+            draw_panel(row.add_subplot(1, columns, place), workload, contenders)
     with mpl.rc_context({"svg.fonttype": "none"}):
         figure.savefig(chart, metadata={"Date": None} if chart.suffix == ".svg" else None)
 

@@ -15,6 +15,8 @@ from pathlib import Path
 
 import aiohttp
 import pyarrow.parquet as pq
+from openvino_models import openvino_model
+from peer_environment import script_command
 from workloads import Workload
 
 
@@ -24,10 +26,23 @@ class Outcome:
     answers: list
     output_tokens: int
     notes: dict = field(default_factory=dict)
+    loading_seconds: float = 0  # the part of `seconds` in which no request could be served
+    prompt_tokens: int = 0
 
     @property
     def rate(self) -> float:
         return len(self.answers) / self.seconds
+
+    @property
+    def loaded_rate(self) -> float:
+        return len(self.answers) / (self.seconds - self.loading_seconds)
+
+
+def read_into_page_cache(path: Path) -> None:
+    """Or the first contender to open the file would be the only one to wait for the disk."""
+    with path.open("rb") as file:
+        while file.read(2**24):
+            pass
 
 
 def run_batchllm(workload: Workload, model: dict, api=False) -> Outcome:
@@ -40,28 +55,34 @@ def run_batchllm(workload: Workload, model: dict, api=False) -> Outcome:
         subprocess.run([sys.executable, *command], check=True)
         seconds = time.perf_counter() - started
         results = pq.read_table(Path(folder, "results/results.parquet"))
-        run = json.loads(Path(folder, "results/_batchllm/history.jsonl").read_text())["models"][0]
+        history = json.loads(Path(folder, "results/_batchllm/history.jsonl").read_text())
+    run = history["models"][0]
     answers = results["embedding" if "embedding" in results.column_names else "output"]
+    computed_tokens = history["prompt_tokens"] - history["cached_tokens"] + history["output_tokens"]
     notes = {
         "weights": run["weight_format"],
         "workers": len(run["plan"]["workers"]),
         "outside_llama": round(1 - run["llama_seconds"] / run["worker_seconds"], 4),
         "start_and_publish_seconds": round(seconds - run["seconds"], 2),
+        "computed_tokens_per_second": round(computed_tokens / run["seconds"], 1),
     }
-    return Outcome(seconds, answers.to_pylist(), sum(results["output_tokens"].to_pylist()), notes)
-
-
-def _choice_grammar(choices: list[str]) -> str:
-    return "root ::= " + " | ".join(map(json.dumps, choices))
+    return Outcome(
+        seconds,
+        answers.to_pylist(),
+        output_tokens=sum(results["output_tokens"].to_pylist()),
+        notes=notes,
+        loading_seconds=notes["start_and_publish_seconds"],
+        prompt_tokens=sum(results["prompt_tokens"].to_pylist()),
+    )
 
 
 def _bodies(workload: Workload) -> list[dict]:
     settings = workload.settings
-    if settings.get("task") == "embed":
+    if workload.embeds:
         return [{"input": prompt} for prompt in workload.prompts()]
     common = {"temperature": 0, "max_tokens": settings["max_tokens"]}
     if "choices" in settings:
-        common["grammar"] = _choice_grammar(settings["choices"])
+        common["grammar"] = workload.choice_grammar()
     if "json_schema" in settings:
         schema = {"name": "answer", "schema": settings["json_schema"]}
         common["response_format"] = {"type": "json_schema", "json_schema": schema}
@@ -97,20 +118,25 @@ def serving(command: list, env: dict | None = None):
             server.wait()
 
 
-async def _ask(server, base: str, health: str, path: str, bodies: list, concurrency: int) -> list:
-    connector = aiohttp.TCPConnector(limit=concurrency, force_close=True)
-    timeout = aiohttp.ClientTimeout(total=None)
-    async with aiohttp.ClientSession(base, connector=connector, timeout=timeout) as session:
+async def _wait_until_ready(server: subprocess.Popen, health: str) -> None:
+    async with aiohttp.ClientSession() as session:
         for _ in range(60_000):
             if server.poll() is not None:
                 raise RuntimeError("the server ended")
             try:
                 async with session.get(health) as response:
                     if response.status == 200:
-                        break
+                        return
             except aiohttp.ClientConnectionError:
                 pass
             await asyncio.sleep(0.01)
+    raise RuntimeError("the server did not become ready")
+
+
+async def _ask(base: str, path: str, bodies: list, concurrency: int) -> list:
+    connector = aiohttp.TCPConnector(limit=concurrency, force_close=True)
+    timeout = aiohttp.ClientTimeout(total=None)
+    async with aiohttp.ClientSession(base, connector=connector, timeout=timeout) as session:
 
         async def post(body: dict) -> dict:
             async with session.post(path, json=body) as response:
@@ -129,7 +155,7 @@ def run_server(workload: Workload, model: dict, binary: Path, flags: str, contex
     """`flags` may end in `sorted`, for a client that sends its prompts in sorted order."""
     words = flags.removesuffix("sorted").split()
     slots = int(words[words.index("-np") + 1])
-    embeds = workload.settings.get("task") == "embed"
+    embeds = workload.embeds
     threads = str(len(os.sched_getaffinity(0)))
     port = free_port()
     command = [binary, "-m", model["source"], "--host", "127.0.0.1", "--port", str(port)]
@@ -149,16 +175,67 @@ def run_server(workload: Workload, model: dict, binary: Path, flags: str, contex
     started = time.perf_counter()
     with serving(command) as server:
         base = f"http://127.0.0.1:{port}"
-        replies = asyncio.run(_ask(server, base, "/health", path, requests, slots + 4))
+        asyncio.run(_wait_until_ready(server, f"{base}/health"))
+        loading_seconds = time.perf_counter() - started
+        replies = asyncio.run(_ask(base, path, requests, slots + 4))
         seconds = time.perf_counter() - started
     if embeds:
         answers = [item["embedding"] for reply in replies for item in reply["data"]]
     else:
         answers = [reply["choices"][0]["message"]["content"] for reply in replies]
-    tokens = sum(reply["usage"].get("completion_tokens", 0) for reply in replies)
     return Outcome(
-        seconds, [answer for _, answer in sorted(zip(order, answers, strict=True))], tokens
+        seconds,
+        [answer for _, answer in sorted(zip(order, answers, strict=True))],
+        output_tokens=sum(reply["usage"].get("completion_tokens", 0) for reply in replies),
+        loading_seconds=loading_seconds,
+        prompt_tokens=sum(reply["usage"].get("prompt_tokens", 0) for reply in replies),
     )
+
+
+def _parse(setting: str) -> dict:
+    return dict(word.split("=") for word in setting.split())
+
+
+def _run_script(name: str, request: dict) -> Outcome:
+    """The clock stops when the script has its answers: writing them as JSON is our affair."""
+    command = script_command(name)
+    with tempfile.TemporaryDirectory() as folder:
+        request_file, reply_file = Path(folder, "request.json"), Path(folder, "reply.json")
+        request_file.write_text(json.dumps(request))
+        started = time.time()  # a clock that both processes share
+        subprocess.run([*command, request_file, reply_file], check=True, stdout=sys.stderr)
+        reply = json.loads(reply_file.read_text())
+    return Outcome(
+        reply["done_at"] - started,
+        reply["answers"],
+        output_tokens=reply.get("output_tokens", 0),
+        loading_seconds=reply["ready_at"] - started,
+        prompt_tokens=reply.get("prompt_tokens", 0),
+    )
+
+
+def run_openvino(workload: Workload, original: str | Path, setting: str) -> Outcome:
+    """`setting` is KEY=VALUE words: weights, slots, batch, cache_gb and OpenVINO's properties."""
+    values = _parse(setting)
+    folder = openvino_model(original, values.get("weights", "int8"))
+    read_into_page_cache(folder / "openvino_model.bin")
+    request = {
+        "model": str(folder),
+        "setting": values,
+        "chats": workload.messages(),
+        "max_tokens": workload.settings["max_tokens"],
+    }
+    if "choices" in workload.settings:
+        request["constraint"] = {"grammar": workload.choice_grammar()}
+    if "json_schema" in workload.settings:
+        request["constraint"] = {"json_schema": json.dumps(workload.settings["json_schema"])}
+    return _run_script("answer_with_openvino.py", request)
+
+
+def run_sentence_transformers(workload: Workload, repository: str, setting: str) -> Outcome:
+    """`setting` is KEY=VALUE words: dtype and batch."""
+    request = {"model": repository, "setting": _parse(setting), "texts": workload.prompts()}
+    return _run_script("embed_with_sentence_transformers.py", request)
 
 
 def run_ollama(workload: Workload, model: dict, binary: Path, context: int, slots=8) -> Outcome:
@@ -176,16 +253,20 @@ def run_ollama(workload: Workload, model: dict, binary: Path, context: int, slot
         env = {"OLLAMA_HOST": host, "OLLAMA_MODELS": folder, "HOME": folder, "OLLAMA_NO_CLOUD": "1"}
         Path(folder, "Modelfile").write_text(f"FROM {model['source']}\n")
         with serving([binary, "serve"], {**env, "OLLAMA_NUM_PARALLEL": str(slots)}) as server:
-            asyncio.run(_ask(server, f"http://{host}", "/", "", [], 1))
+            asyncio.run(_wait_until_ready(server, f"http://{host}/"))
             create = [binary, "create", "peer", "-f", Path(folder, "Modelfile")]
             subprocess.run(create, check=True, capture_output=True, env={**os.environ, **env})
             started = time.perf_counter()
-            replies = asyncio.run(_ask(server, f"http://{host}", "/", "/api/chat", bodies, slots))
+            load = {**common, "messages": []}  # a chat with no messages only loads the model
+            asyncio.run(_ask(f"http://{host}", "/api/chat", [load], 1))
+            loading_seconds = time.perf_counter() - started
+            replies = asyncio.run(_ask(f"http://{host}", "/api/chat", bodies, slots))
             seconds = time.perf_counter() - started
     answers = [reply["message"]["content"] for reply in replies]
     if "choices" in settings:
         answers = [answer.strip().strip('"') for answer in answers]
-    return Outcome(seconds, answers, sum(reply.get("eval_count", 0) for reply in replies))
+    tokens = sum(reply.get("eval_count", 0) for reply in replies)
+    return Outcome(seconds, answers, tokens, loading_seconds=loading_seconds)
 
 
 def run_llama_loop(workload: Workload, model: dict, context: int) -> Outcome:
@@ -195,9 +276,10 @@ def run_llama_loop(workload: Workload, model: dict, context: int) -> Outcome:
     started = time.perf_counter()
     sizes = {"n_ctx": context, "n_threads": threads, "n_threads_batch": threads, "n_gpu_layers": -1}
     llama = Llama(model["source"], flash_attn=True, verbose=False, **sizes)
+    loading_seconds = time.perf_counter() - started
     options = {"temperature": 0, "max_tokens": settings["max_tokens"]}
     if "choices" in settings:
-        options["grammar"] = LlamaGrammar.from_string(_choice_grammar(settings["choices"]))
+        options["grammar"] = LlamaGrammar.from_string(workload.choice_grammar())
     if "json_schema" in settings:
         options["response_format"] = {"type": "json_object", "schema": settings["json_schema"]}
     replies = [
@@ -206,4 +288,5 @@ def run_llama_loop(workload: Workload, model: dict, context: int) -> Outcome:
     seconds = time.perf_counter() - started
     llama.close()
     answers = [reply["choices"][0]["message"]["content"] for reply in replies]
-    return Outcome(seconds, answers, sum(reply["usage"]["completion_tokens"] for reply in replies))
+    tokens = sum(reply["usage"]["completion_tokens"] for reply in replies)
+    return Outcome(seconds, answers, tokens, loading_seconds=loading_seconds)

@@ -1,11 +1,16 @@
 """A workload: job settings, and rows. A folder holds tasks.json and NAME.jsonl for each."""
 
 import json
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
 import jinja2
+
+# Random weights never end an answer, so its length is set: a label, a few words, or free text.
+RANDOM_ANSWER_TOKENS = {"classify": 1, "qa": 8}
+RANDOM_TEXT_TOKENS = 32
 
 
 @dataclass(frozen=True)
@@ -13,6 +18,13 @@ class Workload:
     name: str
     settings: dict
     rows: list[dict]
+
+    @property
+    def embeds(self) -> bool:
+        return self.settings.get("task") == "embed"
+
+    def choice_grammar(self) -> str:
+        return "root ::= " + " | ".join(map(json.dumps, self.settings["choices"]))
 
     def prompts(self) -> list[str]:
         template = jinja2.Template(self.settings["prompt"])
@@ -23,11 +35,30 @@ class Workload:
         start = [{"role": "system", "content": system}] if system else []
         return [[*start, {"role": "user", "content": prompt}] for prompt in self.prompts()]
 
-    def part(self, count: int) -> "Workload":
+    def part_indexes(self, count: int) -> list[int]:
         """Fewer rows that still share as much: neighbours by prompt, in their original order."""
         prompts = self.prompts()
         by_prompt = sorted(range(len(prompts)), key=prompts.__getitem__)
-        return replace(self, rows=[self.rows[index] for index in sorted(by_prompt[:count])])
+        return sorted(by_prompt[:count])
+
+    def part(self, count: int) -> "Workload":
+        return replace(self, rows=[self.rows[index] for index in self.part_indexes(count)])
+
+    def for_random_weights(self) -> "Workload":
+        """With no constraint and a fixed length, every contender writes as many tokens."""
+        constraints = ("choices", "json_schema")
+        settings = {key: value for key, value in self.settings.items() if key not in constraints}
+        settings["max_tokens"] = RANDOM_ANSWER_TOKENS.get(self.name, RANDOM_TEXT_TOKENS)
+        return replace(self, settings=settings)
+
+    def with_setting(self, key: str, value) -> "Workload":
+        """A dotted key, such as resources.slots, names a setting inside another."""
+        settings = inner = deepcopy(self.settings)
+        *parents, name = key.split(".")
+        for parent in parents:
+            inner = inner.setdefault(parent, {})
+        inner[name] = value
+        return replace(self, settings=settings)
 
     def write_job(self, folder: Path, **keys) -> Path:
         (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in self.rows))
