@@ -208,6 +208,16 @@ def _tensors(shape: Shape) -> Tensors:
     return tensors
 
 
+def active_weights(shape: Shape) -> int:
+    """How many weights one token is multiplied by, the output matrix included."""
+    total = shape.vocabulary * shape.width
+    for name, tensor in _tensors(shape).items():
+        if name.startswith("blk.") and isinstance(tensor, Matrix):
+            copies = shape.experts_used if "_exps" in name else 1
+            total += copies * prod(tensor.size[-2:])
+    return total
+
+
 def _format(shape: Shape, name: str, matrix: Matrix, weights: str) -> Format:
     if weights != "F16" and shape.arch == "gpt-oss" and "_exps" in name:
         return Format.MXFP4  # its experts are published in no other format
