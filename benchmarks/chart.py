@@ -18,8 +18,12 @@ def draw_panel(axes, workload: str, contenders: dict) -> None:
     colours = [OUR_COLOUR if name == "batchllm" else PEER_COLOUR for name in rates]
     bars = axes.barh(list(rates), list(rates.values()), color=colours)
     axes.bar_label(bars, fmt=lambda rate: f"{rate:.3g}" if rate < 100 else f"{rate:.0f}", padding=2)
-    ratios = [found["ratio"] for found in contenders.values() if "ratio" in found]
-    axes.set_title(f"{workload}: {min(ratios):.1f}x" if ratios else workload, fontsize="medium")
+    title = workload
+    if peers := [found for name, found in contenders.items() if name != "batchllm"]:
+        whole = min(peer["ratio"] for peer in peers)
+        loaded = min(peer["loaded_ratio"] for peer in peers)
+        title += f": {whole:.1f}x ({loaded:.1f}x)"
+    axes.set_title(title, fontsize="medium")
     axes.set_xticks([])
     axes.margins(x=0.3)
     axes.invert_yaxis()
@@ -33,7 +37,8 @@ def main(figures: Path, chart: Path) -> None:
         models.setdefault(result["model"], {})[result["workload"]] = result["contenders"]
     columns = max(map(len, models.values()))
     figure = Figure(figsize=(max(6, 2.8 * columns), 0.4 + 1.6 * len(models)), layout="constrained")
-    figure.supxlabel("Rows a second, and batchllm's ratio to the fastest peer", fontsize="medium")
+    caption = "Rows a second, and batchllm's ratio to the fastest peer (without loading)"
+    figure.supxlabel(caption, fontsize="medium")
     rows = figure.subfigures(len(models), squeeze=False)[:, 0]
     for row, (model, workloads) in zip(rows, models.items(), strict=True):
         row.suptitle(model.rpartition("/")[2], x=0.01, ha="left", fontweight="bold")

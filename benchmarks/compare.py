@@ -111,7 +111,10 @@ def choose_setting(name: str, peer: Peer, workload: Workload, case: str, options
     if not pinned and not options.sweep and (best := sweeps.remembered(case)):
         return best
     part = workload.part(max(MIN_SWEEP_ROWS, round(len(workload.rows) * options.sweep_share)))
-    return sweeps.sweep(case, settings, lambda setting: peer.run(part, setting).loaded_rate)
+    best = sweeps.fastest(case, settings, lambda setting: peer.run(part, setting).loaded_rate)
+    if len(part.rows) >= MIN_SWEEP_ROWS:
+        sweeps.remember(case, best)
+    return best
 
 
 def agreement(ours: list, theirs: list) -> str:

@@ -215,13 +215,12 @@ def _run_script(name: str, request: dict) -> Outcome:
 
 
 def run_openvino(workload: Workload, original: str | Path, setting: str) -> Outcome:
-    """`setting` is KEY=VALUE words: weights, slots, batch, cache_gb and OpenVINO's properties."""
-    values = _parse(setting)
-    folder = openvino_model(original, values.get("weights", "int8"))
+    """`setting` is KEY=VALUE words: slots, batch, cache_gb and OpenVINO's properties."""
+    folder = openvino_model(original)
     read_into_page_cache(folder / "openvino_model.bin")
     request = {
         "model": str(folder),
-        "setting": values,
+        "setting": _parse(setting),
         "chats": workload.messages(),
         "max_tokens": workload.settings["max_tokens"],
     }

@@ -1,4 +1,4 @@
-"""Export a model to OpenVINO's format, once."""
+"""Export a model to OpenVINO's format, once. It gets 8-bit weights: in batches, 4 are no faster."""
 
 import subprocess
 import sys
@@ -8,18 +8,12 @@ from pathlib import Path
 from llama_source import CACHE
 from peer_environment import peer_program, script_command
 
-EXPORT_OPTIONS = {
-    "int8": ["--weight-format", "int8"],
-    # The default groups of 128 do not divide the width of small models.
-    "int4": ["--weight-format", "int4", "--group-size", "64", "--ratio", "1"],
-}
 
-
-def openvino_model(original: str | Path, weights: str) -> Path:
+def openvino_model(original: str | Path) -> Path:
     """`original` is a repository's name, or the path of a random GGUF to imitate."""
     is_random = isinstance(original, Path)
     name = original.stem if is_random else original.replace("/", "--")
-    folder = CACHE / "openvino" / f"{name}-{weights}"
+    folder = CACHE / "openvino" / f"{name}-int8"
     if folder.exists():
         return folder
     print(f"Exporting {folder.name} once; this takes minutes.", file=sys.stderr)
@@ -30,7 +24,7 @@ def openvino_model(original: str | Path, weights: str) -> Path:
             source = Path(scratch, "random")
             subprocess.run([*script_command("write_random_llama.py"), original, source], check=True)
         command = [peer_program("optimum-cli"), "export", "openvino", "--model", source]
-        command += ["--task", "text-generation-with-past", *EXPORT_OPTIONS[weights], exported]
+        command += ["--task", "text-generation-with-past", "--weight-format", "int8", exported]
         subprocess.run(command, check=True, stdout=sys.stderr)
         exported.rename(folder)
     return folder

@@ -35,12 +35,16 @@ LLAMA_SERVER = {
         "-np 4 -ub 256 -b 256",
     ],
 }
+# Under the f32 hint OpenVINO multiplies 8-bit integers. Its default is BF16, where the CPU has it.
+_INTEGER_PRODUCTS = "INFERENCE_PRECISION_HINT=f32 DYNAMIC_QUANTIZATION_GROUP_SIZE=128"
 OPENVINO = [
-    "INFERENCE_PRECISION_HINT=f32 DYNAMIC_QUANTIZATION_GROUP_SIZE=128",
+    f"{_INTEGER_PRODUCTS} KV_CACHE_PRECISION=f16",
+    f"{_INTEGER_PRODUCTS} KV_CACHE_PRECISION=u8",
+    "INFERENCE_PRECISION_HINT=bf16 KV_CACHE_PRECISION=bf16",
 ]
 SENTENCE_TRANSFORMERS = [
     "dtype=bfloat16 batch=32",
-    "dtype=bfloat16 batch=128",
+    "dtype=bfloat16 batch=64",
     "dtype=float32 batch=32",
 ]
 
@@ -62,15 +66,16 @@ def remembered(case: str) -> str | None:
     return _record().get(machine(), {}).get(case)
 
 
-def sweep(case: str, settings: list[str], rate_at: Callable[[str], float]) -> str:
-    """The fastest of the settings, which is remembered for this case on this machine."""
+def fastest(case: str, settings: list[str], rate_at: Callable[[str], float]) -> str:
     rates = {}
     for setting in settings:
         rates[setting] = rate_at(setting)
         print(f"  {case}: {setting}: {rates[setting]:.2f} rows/s", file=sys.stderr)
-    best = max(rates, key=rates.get)
+    return max(rates, key=rates.get)
+
+
+def remember(case: str, best: str) -> None:
     record = _record()
     record.setdefault(machine(), {})[case] = best
     BEST_SETTINGS.parent.mkdir(parents=True, exist_ok=True)
     BEST_SETTINGS.write_text(json.dumps(record, indent=1))
-    return best
