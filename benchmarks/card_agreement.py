@@ -18,8 +18,9 @@ ALTERNATIVES = 20
 TOKENS_A_ROW = 150  # at least, for a question with its own passage
 ROWS_TO_WIDEN = WIDENING_TOKENS // TOKENS_A_ROW
 WORDS_A_TOKEN = 0.9  # at most
-# Random logits have a deviation of 1, and unrelated ones share none of their likeliest tokens.
-MAX_MEAN_DIFFERENCE = 0.1
+MAX_MEAN_DIFFERENCE = 0.1  # random logits have a deviation of 1
+# After so few layers, different prompts can give similar logits. A mixed-up row must still fail.
+MAX_SHARE_OF_MIX_UP = 1 / 3
 MIN_SHARED = 0.75
 
 
@@ -33,20 +34,23 @@ class Agreement:
     positions: int
     mean_difference: float
     largest_difference: float
+    mix_up_difference: float  # the mean, if each row got its neighbour's answer
     shared: float  # of the likeliest tokens, on average
     least_shared: float
 
     @property
     def passed(self) -> bool:
+        allowed = min(MAX_MEAN_DIFFERENCE, MAX_SHARE_OF_MIX_UP * self.mix_up_difference)
+        close = self.mean_difference <= allowed
         # One position may stray, as when a near tie picks another expert, but not wholly.
-        close = self.mean_difference <= MAX_MEAN_DIFFERENCE
         return close and self.shared >= MIN_SHARED and self.least_shared >= MIN_SHARED / 3
 
     def __str__(self) -> str:
         return (
             f"{self.shape}: {self.workers} x {self.device}, {self.weights}, {self.rows} rows. "
             f"At {self.positions} positions, log probabilities differ from the CPU's by "
-            f"{self.mean_difference:.3f} (at most {self.largest_difference:.3f}), and "
+            f"{self.mean_difference:.3f} (at most {self.largest_difference:.3f}; "
+            f"rows differ from each other by {self.mix_up_difference:.3f}), and "
             f"{self.shared:.0%} of the top {ALTERNATIVES} are the same "
             f"(at least {self.least_shared:.0%})"
         )
@@ -92,6 +96,16 @@ def _comparable(expected: list, found: list) -> Iterator[tuple[dict, dict]]:
                 break
 
 
+def _compare(expected: list, found: list) -> tuple[list[float], list[float]]:
+    """The difference for each token that both list, and the share of those at each position."""
+    differences, shares = [], []
+    for one, other in _comparable(expected, found):
+        both = one.keys() & other.keys()
+        differences += [abs(one[token] - other[token]) for token in both]
+        shares.append(len(both) / len(one))
+    return differences or [float("inf")], shares
+
+
 def agreement(
     name: str, qa: Workload, rows: int, vocabulary: Path | None, folder: Path, seconds: float
 ) -> Agreement:
@@ -103,12 +117,9 @@ def agreement(
         resources = {"device": "cpu", "weights": "file", "threads": threads}
         on_cpu = replace(compared, settings={**compared.settings, "resources": resources})
         run_and_keep(on_cpu, model, folder / "cpu")
-    differences, shares = [], []
-    for expected, found in _comparable(_logprobs(folder / "cpu"), _logprobs(folder / "default")):
-        both = expected.keys() & found.keys()
-        differences += [abs(expected[token] - found[token]) for token in both]
-        shares.append(len(both) / len(expected))
-    differences = differences or [float("inf")]
+    expected = _logprobs(folder / "cpu")
+    differences, shares = _compare(expected, _logprobs(folder / "default"))
+    mix_up_differences, _ = _compare(expected, expected[1:] + expected[:1])
     workers = run["plan"]["workers"]
     return Agreement(
         shape=name,
@@ -119,6 +130,7 @@ def agreement(
         positions=len(shares),
         mean_difference=statistics.fmean(differences),
         largest_difference=max(differences),
+        mix_up_difference=statistics.fmean(mix_up_differences),
         shared=statistics.fmean(shares),
         least_shared=min(shares),
     )
