@@ -24,7 +24,7 @@ class Case:
 
     shape: str
     targets: tuple[float, ...]  # batchllm's rate over llama-server's
-    our_rates: tuple[float, ...]  # rows a second on an H100
+    our_rates: tuple[float, ...]  # estimated rows a second on an H100
     server_rates: tuple[float, ...]
     free_gib: int | None = None  # the rest of the card is held
 

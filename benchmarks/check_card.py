@@ -7,9 +7,10 @@ agreement  compares log probabilities with the CPU's, on a few layers of each ar
 speed      times batchllm, with default settings, against llama-server. It also compares the
            planned VRAM with the card's peak, and shows how busy the card was.
 
-The defaults fit ten minutes on an H100, once llama-server is built and the models are written
-(60 GB with their widened copies). Each run then lasts only seconds, so rates leave out start-up,
-which is shown beside them. For figures to publish, take longer runs of fewer models:
+It ends within ten minutes, and names the runs that did not fit. Build llama-server and write the
+models first (60 GB with their widened copies), or that comes out of the time. Each run lasts only
+seconds, so rates leave out start-up, which is shown beside them. For figures to publish, take
+longer runs of fewer models:
 
     python benchmarks/check_card.py WORKLOADS --parts speed --models llama-8b --seconds 60
 
