@@ -11,7 +11,7 @@ GIB = 1 << 30
 MAX_SLOTS = 256  # llama_max_parallel_sequences()
 SCAN_THREADS = 4  # that pick a worker's tokens; more would wait for the interpreter's lock
 MASK_BYTES = 2  # one attention mask in F16
-BLAS_PANEL = 4 * MIB  # a CPU thread's buffer for weights on their way to BLAS
+FLOAT_FORMATS = ("F32", "F16", "BF16")
 
 
 def size_text(size: float) -> str:
@@ -46,6 +46,7 @@ class Build:
     features: frozenset[str]  # vector instructions, as ggml names them
     gpus: tuple[Gpu, ...] = ()  # for CUDA, memory is 0 where NVML can tell: asking takes some
     cuda_uuids: tuple[str, ...] | None = None  # in CUDA's order; None without a driver
+    has_accelerator: bool = False  # such as Apple's Accelerate, which runs no custom operations
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,14 @@ class ModelNeeds:
     attached: int = 0  # a projector or an adapter, of which each worker has its own
     embedding_width: int = 0
     process: int = 100 * MIB  # Python, the libraries and the vocabulary
+    # The numbers in the matrices that our kernels would pack, a projector's included.
+    quantized_weights: int = 0
+    float_weights: int = 0
+    encodes_images: bool = False
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.weight_format not in FLOAT_FORMATS
 
 
 @dataclass(frozen=True)
@@ -104,6 +113,20 @@ class JobShape:
     largest_block: int = 0  # tokens that must go into one batch together
     thinking: tuple[Thinking | None, ...] = ()  # for each step
 
+    @property
+    def tokens_to_compute(self) -> float:
+        """Answers tend to use a part of their room."""
+        return self.requests * (self.fresh + min(self.output, 128) * self.sequences)
+
+
+@dataclass(frozen=True)
+class KernelChoice:
+    """Our own arithmetic for a CPU worker: always attention, and with `bits` the products too."""
+
+    instructions: str
+    bits: int = 0  # of the packed copy of a quantized matrix
+    float_bits: int = 0  # and of one that the file has in floats
+
 
 @dataclass(frozen=True)
 class WorkerPlan:
@@ -116,6 +139,7 @@ class WorkerPlan:
     numa_node: int | None = None  # set if its cores may be lent within that node
     gpus: tuple[Gpu, ...] = ()
     gpu_layers: tuple[int, ...] = ()  # for each of `gpus`
+    kernels: KernelChoice | None = None  # or else ggml's
 
     @property
     def device(self) -> str:

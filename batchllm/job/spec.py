@@ -213,7 +213,9 @@ class Resources(Section):
     ] = "f16"
     """The KV cache's number format. `q8_0` halves its size at a small cost in accuracy."""
     weights: Literal["auto", "file"] = "auto"
-    """`auto` widens the weights to the device's fastest format when the job repays it."""
+    """`auto` widens the weights to a GPU's fastest format when the job repays it."""
+    kernels: Literal["auto", "ggml"] = "auto"
+    """`auto` gives a CPU our faster arithmetic when the job repays it. `ggml` is llama.cpp's own."""
 
 
 class Slurm(Section):

@@ -15,8 +15,9 @@ Core = tuple[int, ...]  # the logical CPUs of one physical core
 _FEATURES = {
     "avx": "AVX",
     "avx2": "AVX2",
-    "avx512f": "AVX512",
-    "avx512_bf16": "AVX512_BF16",
+    "avx_vnni": "AVX_VNNI",
+    "avx512bw": "AVX512",
+    "avx512_vnni": "AVX512_VNNI",
     "asimd": "NEON",
 }
 

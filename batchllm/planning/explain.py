@@ -46,6 +46,7 @@ def describe(plan: Plan) -> dict[str, Any]:
     return {
         "weight_format": plan.problem.needs.weight_format,
         "widened": plan.widened,
+        "kernels": asdict(kernels) if (kernels := plan.workers[0].kernels) else "ggml",
         "workers": describe_workers(plan),
         "reasons": list(plan.reasons),
         "warnings": list(plan.warnings),

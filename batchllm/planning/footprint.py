@@ -5,12 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
-from batchllm.sizing import BLAS_PANEL, MIB, Gpu, JobShape, ModelNeeds, WorkerPlan
+from batchllm.sizing import MIB, Gpu, JobShape, ModelNeeds, WorkerPlan
 
 CELL_STEP = 256  # llama.cpp rounds the cache up to this
 GPU_CONTEXT = 1100 * MIB  # for each process: CUDA's context, and the pool and graphs that grow
 _GPU_HOST = 450 * MIB  # the same libraries' share of RAM
 _RUNTIME = 36 * MIB  # graphs, work buffers, queued requests and answers
+_KERNEL_CODE, _KERNEL_SCRATCH = 24 * MIB, 4 * MIB  # LLVM, which loads them; and for each thread
+_WITH_SCALES = 1.04  # 4 bytes for every 64 to 256 packed weights
 # Answers are mostly far shorter than `max_tokens`. If not, fewer run at once, and none is lost.
 USUAL_ANSWER = 192
 _SLACK = 1.1  # rows differ from the mean
@@ -68,15 +70,28 @@ def gpu_usage(needs: ModelNeeds, worker: WorkerPlan) -> list[Usage]:
     return usages
 
 
+def _packed(needs: ModelNeeds, worker: WorkerPlan) -> int:
+    if not (kernels := worker.kernels):
+        return 0
+    bits = needs.quantized_weights * kernels.bits + needs.float_weights * kernels.float_bits
+    return int(bits / 8 * _WITH_SCALES)
+
+
+def _kernel_buffers(needs: ModelNeeds, worker: WorkerPlan) -> int:
+    """A product's inputs as integers, and what attention lists and keeps."""
+    inputs = needs.compute_per_token * worker.batch_tokens // 8
+    return _KERNEL_CODE + inputs + _KERNEL_SCRATCH * worker.threads if worker.kernels else 0
+
+
 def ram_usage(needs: ModelNeeds, worker: WorkerPlan) -> Usage:
     """Without the mapped weights, which all workers share."""
     outputs = needs.output_per_slot * worker.slots
     process = needs.process + _RUNTIME
     if not worker.gpus:
         return Usage(
-            weights=needs.repacked + needs.attached,
+            weights=(_packed(needs, worker) or needs.repacked) + needs.attached,
             cache=_cache(needs, worker, len(needs.layers) - 1),
-            compute=_compute(needs, worker) + outputs + BLAS_PANEL * worker.threads,
+            compute=_compute(needs, worker) + outputs + _kernel_buffers(needs, worker),
             overhead=process,
         )
     on_cpu = len(needs.layers) - sum(worker.gpu_layers)
@@ -90,6 +105,8 @@ def ram_usage(needs: ModelNeeds, worker: WorkerPlan) -> Usage:
 def shared_weights(needs: ModelNeeds, workers: list[WorkerPlan]) -> int:
     """The part of the mapped file that must stay in RAM."""
     on_gpu = min(sum(worker.gpu_layers) for worker in workers)
+    if _packed(needs, workers[0]):
+        return needs.file_size  # small batches still read it
     if not on_gpu:
         return needs.file_size - min(needs.repacked, needs.file_size - needs.input_layer)
     return needs.input_layer + sum(needs.layers[: len(needs.layers) - on_gpu])

@@ -12,7 +12,8 @@ CPU_SLOTS = 128
 CPU_BATCH, SMALL_CPU_BATCH = 512, 128
 GPU_BATCH, SMALL_GPU_BATCH = 2048, 512
 _THREADS_PER_GIB = 4  # small matrices keep few threads busy
-_MAX_THREADS = 16
+_PACKED_WEIGHTS_PER_THREAD = 200e6
+_MAX_THREADS, _MAX_PACKED_THREADS = 16, 32
 _MAX_CPU_WORKERS = 32
 _MIN_ROWS_PER_WORKER = 8
 _USEFUL_SLOTS = 16  # if memory leaves each worker fewer, fewer workers do better
@@ -33,15 +34,23 @@ def base_worker(problem: Problem, share: int, slots: int, batch: int, threads: i
     # A text to embed goes into one batch, and the sample may have missed the longest.
     block = max(shape.largest_block, shape.ceiling if problem.needs.embedding_width else 0)
     batch = max(batch, slots, block)
-    return WorkerPlan(problem.wishes.threads or threads, slots, 0, batch, problem.wishes.kv_type)
+    threads = problem.wishes.threads or threads
+    return WorkerPlan(threads, slots, 0, batch, problem.wishes.kv_type, kernels=problem.kernels)
+
+
+def _threads_of_a_worker(problem: Problem) -> int:
+    needs = problem.needs
+    if problem.kernels and problem.kernels.bits:  # each worker would pack a copy of its own
+        return min(_MAX_PACKED_THREADS, math.ceil(needs.parameters / _PACKED_WEIGHTS_PER_THREAD))
+    # A wide number format gives a thread no more to compute.
+    weights = min(needs.file_size, needs.parameters) + needs.attached
+    return min(_MAX_THREADS, math.ceil(_THREADS_PER_GIB * weights / GIB))
 
 
 def cpu_layouts(problem: Problem) -> Iterator[Layout]:
     """From the most workers to the fewest."""
     cpu, wishes = problem.machine.cpu, problem.wishes
-    # A wide number format gives a thread no more to compute.
-    weights = min(problem.needs.file_size, problem.needs.parameters) + problem.needs.attached
-    each = min(_MAX_THREADS, math.ceil(_THREADS_PER_GIB * weights / GIB))
+    each = _threads_of_a_worker(problem)
     by_width = max(math.ceil(cpu.threads / each), min(len(cpu.nodes), cpu.threads))
     by_rows = max(1, problem.shape.requests // _MIN_ROWS_PER_WORKER)
     most = min(by_width, by_rows, _MAX_CPU_WORKERS)

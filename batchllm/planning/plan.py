@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from batchllm.planning.machine import Machine
-from batchllm.sizing import JobShape, ModelNeeds, WorkerPlan
+from batchllm.sizing import JobShape, KernelChoice, ModelNeeds, WorkerPlan
 
 
 class Wishes(Protocol):
@@ -24,6 +24,8 @@ class Wishes(Protocol):
     def kv_type(self) -> str: ...
     @property
     def weights(self) -> str: ...
+    @property
+    def kernels(self) -> str: ...
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class Problem:
     wishes: Wishes
     weight_cache: WeightCache = WeightCache()
     slot_cap: int | None = None  # after a worker ran out of memory
+    kernels: KernelChoice | None = None  # the planner tries each option here
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from batchllm.planning.fitting import sized
 from batchllm.planning.gpu_layouts import gpu_layouts
+from batchllm.planning.kernels import kernel_options
 from batchllm.planning.layouts import Layout, cpu_layouts
 from batchllm.planning.machine import gpus_to_use
 from batchllm.planning.plan import Plan, Problem
@@ -27,13 +28,28 @@ def make_plan(problem: Problem) -> Plan:
             plan, problem = without, without.problem
     if not plan:
         raise refusal(problem, gpus, _layouts(problem, gpus))
-    wider, reason = widening(plan)
-    if wider:
-        other = _plan(replace(problem, needs=wider), gpus)
-        if other and _as_parallel(other, plan, 3 / 4):
-            return replace(other, widened=True, reasons=(*other.reasons, reason))
-        reason = f"{problem.needs.weight_format} weights: wider ones would cost too much memory"
+    plan, reason = _widened(plan, gpus) if gpus else _with_kernels(plan)
     return replace(plan, reasons=(*plan.reasons, reason))
+
+
+def _widened(plan: Plan, gpus: list[Gpu]) -> tuple[Plan, str]:
+    wider, reason = widening(plan)
+    if not wider:
+        return plan, reason
+    other = _plan(replace(plan.problem, needs=wider), gpus)
+    if other and _as_parallel(other, plan, 3 / 4):
+        return replace(other, widened=True), reason
+    kept = plan.problem.needs.weight_format
+    return plan, f"{kept} weights: wider ones would cost too much memory"
+
+
+def _with_kernels(plan: Plan) -> tuple[Plan, str]:
+    for kernels, reason in kernel_options(plan):
+        other = _plan(replace(plan.problem, kernels=kernels), []) if kernels else plan
+        # Packed weights are several times faster, so they are worth most of the slots.
+        if other and _as_parallel(other, plan, 1 / 8 if kernels and kernels.bits else 1 / 2):
+            return other, reason
+    raise AssertionError("ggml's kernels are always the last option")
 
 
 def _as_parallel(other: Plan, plan: Plan, share_of_slots: float) -> bool:

@@ -1,47 +1,27 @@
-"""Whether to widen quantized weights. Large batches are bound by arithmetic, not by memory."""
+"""Whether to widen quantized weights on a GPU, whose large batches are bound by arithmetic."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from batchllm.planning.plan import Plan
 from batchllm.sizing import ModelNeeds, size_text
 
-_BYTES_PER_WEIGHT = {"F16": 2, "BF16": 2, "Q8_0": 34 / 32}
+_FORMAT, _BYTES_PER_WEIGHT = "F16", 2
 # cuBLAS sums F16 weights in F16, which the activations of some models overflow.
 _SAFE_IN_F16 = ("llama", "mistral3", "qwen3")
-_UNQUANTIZED = ("F32", "F16", "BF16")
+# Both costs grow with the model, so the break-even point is a count of tokens.
+_TOKENS_TO_REPAY_MAKING, _TOKENS_TO_REPAY_LOADING = 400_000, 40_000
+_MIN_SLOTS = 32  # below this, decoding is bound by memory, and narrow weights win
 
 
-@dataclass(frozen=True)
-class _Target:
-    format: str
-    # Both costs grow with the model, so the break-even point is a count of tokens.
-    tokens_to_repay_making: int
-    tokens_to_repay_loading: int
-    min_slots: int  # below this, decoding is bound by memory, and narrow weights win
-
-
-_GPU = _Target("F16", 400_000, 40_000, 32)
-
-
-def _target(plan: Plan) -> _Target | None:
+def _suits(plan: Plan) -> bool:
     needs, worker = plan.problem.needs, plan.workers[0]
-    if needs.weight_format in _UNQUANTIZED:
-        return None
-    if worker.gpus:
-        # Experts have a fused kernel only while they are quantized.
-        suits = needs.architecture in _SAFE_IN_F16 and not needs.has_experts
-        whole = suits and sum(worker.gpu_layers) == len(needs.layers)
-        return (
-            _GPU if whole and all(gpu.uuid and not gpu.shares_ram for gpu in worker.gpus) else None
-        )
-    # More threads shorten the job, but neither the disk nor the memory gets faster with them.
-    threads = sum(worker.threads for worker in plan.workers)
-    features = plan.problem.machine.build.features
-    if "AVX512_BF16" in features and needs.weight_format in ("Q8_0", "Q5_0"):
-        return _Target("BF16", 750 * threads, 100 * threads, min(16, threads))
-    if "AVX2" in features and needs.weight_format == "Q5_0":
-        return _Target("Q8_0", 3_000 * threads, 250 * threads, 8)
-    return None  # Q4_0 and the K-quants have CPU kernels that are about as fast as any
+    return (
+        needs.is_quantized
+        and needs.architecture in _SAFE_IN_F16
+        and not needs.has_experts  # they have a fused kernel only while they are quantized
+        and sum(worker.gpu_layers) == len(needs.layers)
+        and all(gpu.uuid and not gpu.shares_ram for gpu in worker.gpus)
+    )
 
 
 def widening(plan: Plan) -> tuple[ModelNeeds | None, str]:
@@ -51,31 +31,32 @@ def widening(plan: Plan) -> tuple[ModelNeeds | None, str]:
     kept = f"{needs.weight_format} weights"
     if problem.wishes.weights == "file":
         return None, f"{kept}: as `resources` asks"
-    if not (target := _target(plan)):
+    if not _suits(plan):
         return None, f"{kept}: no wider format is known to be faster here"
-    wider = _widened(needs, target.format)
-    at_hand = target.format in cache.formats
-    # Answers tend to use a part of their room.
-    tokens = shape.requests * (shape.fresh + min(shape.output, 128) * shape.sequences)
-    to_repay = target.tokens_to_repay_loading if at_hand else target.tokens_to_repay_making
-    if tokens < to_repay or max(worker.slots for worker in plan.workers) < target.min_slots:
-        return None, f"{kept}: the job is too small or too narrow to repay {target.format}"
+    wider = _widened(needs)
+    at_hand = _FORMAT in cache.formats
+    to_repay = _TOKENS_TO_REPAY_LOADING if at_hand else _TOKENS_TO_REPAY_MAKING
+    if (
+        shape.tokens_to_compute < to_repay
+        or max(worker.slots for worker in plan.workers) < _MIN_SLOTS
+    ):
+        return None, f"{kept}: the job is too small or too narrow to repay {_FORMAT}"
     if not at_hand and wider.file_size > cache.room:
         size = size_text(wider.file_size)
-        return None, f"{kept}: the cache has no room for {size} of {target.format}"
+        return None, f"{kept}: the cache has no room for {size} of {_FORMAT}"
     return wider, (
-        f"{target.format} weights: widened from {needs.weight_format}, which is faster here "
+        f"{_FORMAT} weights: widened from {needs.weight_format}, which is faster here "
         "(`weights: file` turns this off)"
     )
 
 
-def _widened(needs: ModelNeeds, weight_format: str) -> ModelNeeds:
+def _widened(needs: ModelNeeds) -> ModelNeeds:
     def size(parameters: int) -> int:
-        return int(parameters * _BYTES_PER_WEIGHT[weight_format])
+        return parameters * _BYTES_PER_WEIGHT
 
     return replace(
         needs,
-        weight_format=weight_format,
+        weight_format=_FORMAT,
         layers=tuple(map(size, needs.layer_parameters)),
         input_layer=size(needs.input_parameters),
         file_size=size(needs.parameters),

@@ -169,8 +169,9 @@ class Answering:
             try:
                 assignment = groups.as_planned(group, progress.plan, self.log_path)
             except ModelError as error:
-                log.info(f"{error} Going on with the weights as they are.")
-                self._resources = self._resources.model_copy(update={"weights": "file"})
+                log.warning(f"{error} Going on with the weights as they are, which is slower.")
+                plain = {"weights": "file", "kernels": "ggml"}
+                self._resources = self._resources.model_copy(update=plain)
                 progress.plan = self.plan(group, sample, slot_cap)
                 continue
             self.observer.started(progress)

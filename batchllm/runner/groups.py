@@ -18,6 +18,7 @@ from batchllm.planning.plan import Plan, Problem, WeightCache
 from batchllm.planning.planner import make_plan
 from batchllm.runner.child import Child
 from batchllm.runner.identity import FileWatch, write_as
+from batchllm.runner.kernel_cache import kernel_code
 from batchllm.runner.protocol import Assignment
 from batchllm.runner.standby import Standby
 from batchllm.runner.workspace import Workspace
@@ -108,7 +109,9 @@ def check_embedding_widths(plans: list[tuple[Group, Plan]]) -> None:
 
 
 def as_planned(group: Group, plan: Plan, log_path: LogPath) -> Assignment:
-    """The assignment with the weights in the format that the plan chose."""
+    """The assignment with the kernels, or the wider weights, that the plan chose."""
+    if kernels := plan.workers[0].kernels:
+        return replace(group.assignment, kernel_code=kernel_code(kernels.instructions))
     if not plan.widened:
         return group.assignment
     files, needs = group.assignment.files, plan.problem.needs

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from batchllm.engine.intake import Intake
-from batchllm.engine.llama.measure import measure, unallocated
+from batchllm.engine.llama.measure import measure, unallocated, with_matrices
 from batchllm.engine.llama.ollama_blobs import refuse_if_patched
 from batchllm.engine.llama.vision import Projector
 from batchllm.engine.scheduler import Limits
@@ -27,6 +27,7 @@ def inspect(
     with closing(unallocated(files.path, gpu)) as model:
         parts = [str(part) for part in checked_parts(Path(files.path))]
         needs = measure(model, parts, assignment.embeds, kv_type)
+        needs = with_matrices(needs, [*parts, files.mmproj] if files.mmproj else parts)
         projector = files.mmproj and Projector(files.mmproj, model, 1, 512, on_gpu=False)
         limits = Limits(1, model.context_tokens, model.context_tokens)
         intake = Intake(model, assignment.steps, assignment.today, limits, projector or None)
@@ -42,4 +43,5 @@ def inspect(
         guided = any(s.constraint and s.constraint.grammar for s in assignment.steps)
         tables = guided * _CONSTRAINT_BYTES_PER_TOKEN * model.vocabulary.size
     attached += _PROJECTOR_BUFFERS * bool(projector)
-    return replace(needs, attached=attached, process=needs.process + tables), shape
+    needs = replace(needs, attached=attached, encodes_images=bool(projector))
+    return replace(needs, process=needs.process + tables), shape

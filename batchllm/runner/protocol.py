@@ -14,6 +14,7 @@ class Assignment:
     files: ModelFiles
     steps: list[Settings]
     today: datetime
+    kernel_code: bytes = b""  # if the plan has our kernels
 
     @property
     def embeds(self) -> bool:

@@ -8,9 +8,9 @@ from contextlib import suppress
 from typing import NoReturn
 
 from batchllm.engine.intake import Intake
-from batchllm.engine.llama.blas import blas_for
 from batchllm.engine.llama.context import Context
 from batchllm.engine.llama.model import Model
+from batchllm.engine.llama.takeover import Takeover
 from batchllm.engine.llama.vision import Projector
 from batchllm.engine.loop import Engine
 from batchllm.engine.scheduler import Limits
@@ -59,13 +59,15 @@ def load_engine(
     files = assignment.files
     # A CUDA worker sees only its own cards, numbered from 0.
     gpus = [f"CUDA{n}" if gpu.uuid else gpu.name for n, gpu in enumerate(plan.gpus)]
-    model = Model(files.path, gpus, plan.gpu_layers, on_progress)
+    # ggml's own rearranged copy of the weights would be a third, and one that we cannot read.
+    repack = not (plan.kernels and plan.kernels.bits)
+    model = Model(files.path, gpus, plan.gpu_layers, on_progress, use_extra_bufts=repack)
     check_placement(model.layer_devices(), dict(zip(gpus, plan.gpu_layers, strict=True)))
-    blas = blas_for(plan.threads, on_gpu=bool(gpus))
+    takeover = plan.kernels and Takeover(assignment.kernel_code, plan.kernels, plan.threads)
     projector = files.mmproj and Projector(
-        files.mmproj, model, plan.threads, plan.batch_tokens, blas=blas
+        files.mmproj, model, plan.threads, plan.batch_tokens, takeover=takeover
     )
-    context = Context(model, plan, assignment.embeds, projector or None, blas)
+    context = Context(model, plan, assignment.embeds, projector or None, takeover)
     if files.lora:
         context.add_lora(files.lora)
     context.warm_up()

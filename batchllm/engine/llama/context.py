@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+from contextlib import nullcontext
 from typing import Any
 
 import llama_cpp
@@ -9,9 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchllm.engine.llama import library
-from batchllm.engine.llama.blas import Blas
-from batchllm.engine.llama.custom import MIN_INPUTS
 from batchllm.engine.llama.model import Model, load_failure
+from batchllm.engine.llama.takeover import Takeover
 from batchllm.engine.llama.vision import Picture, Projector
 from batchllm.engine.sequence import Run, Sequence
 from batchllm.errors import ModelError
@@ -37,7 +37,7 @@ class Context:
         plan: WorkerPlan,
         embed: bool = False,
         projector: Projector | None = None,
-        blas: Blas | None = None,
+        takeover: Takeover | None = None,
     ) -> None:
         params = llama_cpp.llama_context_default_params()
         params.n_ctx = max(plan.kv_tokens, embed * (plan.batch_tokens + plan.slots))
@@ -55,13 +55,14 @@ class Context:
         params.kv_unified = True  # sequences can share cells only in a unified cache
         params.swa_full = True  # a smaller window cache overflows when cells are shared
         params.no_perf = True
-        if blas:
-            params.cb_eval = blas.callback
+        if takeover:
+            takeover.attach(params)
         with library.captured_log() as self.log:
             self.handle: Any = llama_cpp.llama_init_from_model(model.handle, params)
         if not self.handle:
             raise load_failure(f"{model.path} with kv_type {plan.kv_type}", self.log)
-        self._model, self._embed, self._projector, self._blas = model, embed, projector, blas
+        self._model, self._embed, self._projector = model, embed, projector
+        self._takeover = takeover
         self._memory = llama_cpp.llama_get_memory(self.handle)
         self._check_task()
 
@@ -105,13 +106,14 @@ class Context:
 
     def set_threads(self, threads: int) -> None:
         llama_cpp.llama_set_n_threads(self.handle, threads, threads)
-        if self._blas:
-            self._blas.threads = threads
+        if self._takeover:
+            self._takeover.buffers.set_threads(threads)
 
     def warm_up(self) -> None:
         """Page the weights in and start the back end, lest a row be blamed for a fault there."""
         sequence = Sequence([0, 0], 2, slot=0)
-        self.compute(batch := [Run(sequence, 0, 2)])
+        with self._takeover.packing_everything() if self._takeover else nullcontext():
+            self.compute(batch := [Run(sequence, 0, 2)])
         self.outputs(batch)
         self.keep(sequence, 0)
 
@@ -129,8 +131,6 @@ class Context:
         positions: list[int] = []
         slots: list[int] = []
         wanted: list[int] = []
-        if self._blas:
-            self._blas.worth_a_look = sum(run.end - run.start for run in batch) >= MIN_INPUTS
         for run in batch:
             sequence, start, end = run
             first = _position(sequence, start) if sequence.blocks else start

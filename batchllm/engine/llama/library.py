@@ -16,7 +16,7 @@ from llama_cpp.llama_cpp import _base_path
 from batchllm.sizing import Build, Gpu
 
 _POINTER, _TEXT, _SIZE = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_size_t
-DEVICE_CPU, _DEVICE_GPU, _DEVICE_INTEGRATED_GPU, _DEVICE_ACCELERATOR = range(4)
+_DEVICE_GPU, _DEVICE_INTEGRATED_GPU, _DEVICE_ACCELERATOR = 1, 2, 3
 _LEVEL_DEBUG = 1
 _captures: list[list[str]] = []
 
@@ -87,11 +87,6 @@ def gpu_devices() -> dict[str, int]:
     }
 
 
-def has_accelerator() -> bool:
-    """Such as Apple's Accelerate, which llama.cpp uses beside the CPU without being asked."""
-    return bool(ggml("ggml_backend_dev_by_type", _POINTER, ctypes.c_int)(_DEVICE_ACCELERATOR))
-
-
 def describe_build(measure_cuda: bool) -> Build:
     gpus = tuple(
         _describe_gpu(name, handle, measure_cuda) for name, handle in gpu_devices().items()
@@ -102,7 +97,9 @@ def describe_build(measure_cuda: bool) -> Build:
         for index in range(ggml("ggml_backend_reg_count", _SIZE)())
     )
     features = re.findall(r"(\w+) = 1\b", llama_cpp.llama_print_system_info().decode())
-    return Build(llama_cpp.__version__, backends, frozenset(features), gpus, _cuda_uuids())
+    accelerator = ggml("ggml_backend_dev_by_type", _POINTER, ctypes.c_int)(_DEVICE_ACCELERATOR)
+    version = llama_cpp.__version__
+    return Build(version, backends, frozenset(features), gpus, _cuda_uuids(), bool(accelerator))
 
 
 def _device_type(handle: int) -> int:

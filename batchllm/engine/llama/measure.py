@@ -6,6 +6,7 @@ That works for every architecture, and a formula does not.
 import re
 from collections import Counter
 from contextlib import closing, suppress
+from dataclasses import replace
 
 import llama_cpp
 
@@ -14,7 +15,7 @@ from batchllm.engine.llama.context import Context
 from batchllm.engine.llama.gguf_header import read_tensors
 from batchllm.engine.llama.model import Model
 from batchllm.errors import ModelError
-from batchllm.sizing import MASK_BYTES, MIB, ModelNeeds, WorkerPlan, private_memory
+from batchllm.sizing import FLOAT_FORMATS, MASK_BYTES, MIB, ModelNeeds, WorkerPlan, private_memory
 
 _CELLS, _SLOTS, _BATCH = 8192, 64, 512
 
@@ -82,6 +83,18 @@ def measure(model: Model, parts: list[str], embed: bool, kv_type: str) -> ModelN
         process=private_memory(),  # a worker has the same imports and vocabulary
         repacked=_repacked(model, file_size),
     )
+
+
+def with_matrices(needs: ModelNeeds, paths: list[str]) -> ModelNeeds:
+    """Count the weights that get multiplied. Embedding tables are only looked up, unless tied."""
+    tensors = [tensor for path in paths for tensor in read_tensors(path)]
+    is_tied = not needs.embedding_width and all(t.name != "output.weight" for t in tensors)
+    multiplied = [
+        t for t in tensors if "_embd" not in t.name or (is_tied and t.name == "token_embd.weight")
+    ]
+    floats = sum(t.parameters for t in multiplied if t.format.upper() in FLOAT_FORMATS)
+    quantized = sum(t.parameters for t in multiplied) - floats
+    return replace(needs, quantized_weights=quantized, float_weights=floats)
 
 
 def _by_layer(sizes: dict[str, int], count: int, embed: bool) -> tuple[tuple[int, ...], int]:

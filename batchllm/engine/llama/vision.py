@@ -14,8 +14,8 @@ import llama_cpp
 from llama_cpp import mtmd_cpp
 
 from batchllm.engine.llama import library
-from batchllm.engine.llama.blas import Blas
 from batchllm.engine.llama.model import Model, load_failure
+from batchllm.engine.llama.takeover import Takeover
 from batchllm.errors import ModelError, RowError
 from batchllm.records import Image
 
@@ -51,15 +51,15 @@ class Projector:
         threads: int,
         batch_tokens: int,
         on_gpu: bool = True,
-        blas: Blas | None = None,
+        takeover: Takeover | None = None,
     ) -> None:
         mtmd_cpp.mtmd_helper_log_set(library.log, ctypes.c_void_p())
         params: Any = mtmd_cpp.mtmd_context_params_default()
         params.use_gpu, params.n_threads = on_gpu and bool(model.devices), threads
         params.device = model.devices[0] if params.use_gpu else None
         params.warmup = params.print_timings = False
-        if blas:
-            params.cb_eval = blas.callback
+        if takeover:
+            takeover.attach(params)
         with library.captured_log() as log:
             self._handle: Any = mtmd_cpp.mtmd_init_from_file(
                 os.fsencode(path), model.handle, params

@@ -1,0 +1,1 @@
+"""Our arithmetic for a CPU: matrix products and attention, written for Numba."""

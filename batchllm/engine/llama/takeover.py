@@ -1,0 +1,138 @@
+"""Hands the products and the attention in a CPU worker's graphs to our kernels.
+
+llama.cpp shows each node to a callback before it computes a graph, and the node can be turned
+into a custom operation there. ggml's own threads then run the kernel. A graph that is used again
+stays as it was changed, so Python sees each node once.
+"""
+
+import ctypes
+import math
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+from typing import Any
+
+import llama_cpp
+
+from batchllm.engine.kernels.buffers import Buffers
+from batchllm.engine.kernels.instructions import INSTRUCTION_SETS
+from batchllm.engine.kernels.object_code import loaded
+from batchllm.engine.kernels.structs import BLOCK_ROWS, Parameters, Tensor, Watch
+from batchllm.engine.llama.graph import F16, F32, is_contiguous, operation
+from batchllm.engine.llama.packing import PackedWeights
+from batchllm.sizing import KernelChoice
+
+MIN_TOKENS = 4  # with fewer, reading the weights takes the time, and the file's are no larger
+_ALL_THREADS = -1
+_PARAMETERS = Tensor.op_params.offset
+_MASK_CELLS = 5
+
+
+class Takeover:
+    def __init__(self, code: bytes, choice: KernelChoice, threads: int) -> None:
+        self._code, self._tile = loaded(code), INSTRUCTION_SETS[choice.instructions].tile
+        self.buffers = Buffers(threads)
+        self._team = ctypes.addressof(self.buffers.team)
+        self._weights = PackedWeights(self._code, choice, threads)
+        self._attention, self._custom = operation("FLASH_ATTN_EXT"), operation("CUSTOM")
+        self._product, self._expert_product = operation("MUL_MAT"), operation("MUL_MAT_ID")
+        self._callback = ctypes.CFUNCTYPE(None, ctypes.c_int64)(self._look_at)
+        address = ctypes.cast(self._callback, ctypes.c_void_p).value
+        products = (self._product, self._expert_product) if choice.bits else (-1, -1)
+        self._watch = Watch(address, self._attention, *products, MIN_TOKENS)
+        # A tensor gets a serial number when a node first reads it. That tells the next node whether
+        # the buffers still hold what it needs, which an address could not: graphs share memory.
+        self._serials = count(1)
+        self._quantized: tuple[int, ...] = ()
+        self._listed: list[tuple[int, ...]] = [(), ()]
+        self._turn = 0
+
+    def attach(self, params: Any) -> None:
+        """To the parameters of a context or a projector."""
+        params.cb_eval = llama_cpp.ggml_backend_sched_eval_callback(self._code.watch)
+        params.cb_eval_user_data = ctypes.addressof(self._watch)
+
+    @contextmanager
+    def packing_everything(self) -> Iterator[None]:
+        """For one small batch, so that the packing is part of loading and not of some row's time."""
+        self._watch.min_tokens = 0
+        yield
+        self._watch.min_tokens = MIN_TOKENS
+
+    def _look_at(self, address: int) -> None:
+        try:
+            node = Tensor.from_address(address)
+            take = self._take_attention if node.op == self._attention else self._take_product
+            take(node, Parameters.from_address(address + _PARAMETERS))
+        except BaseException as error:
+            # ctypes would swallow the error, and the model would go on with wrong numbers.
+            traceback.print_exc()
+            if isinstance(error, MemoryError):
+                print("out of memory", file=sys.stderr, flush=True)
+            os.abort()
+
+    def _serial(self, tensor: Tensor) -> int:
+        tensor.extra = tensor.extra or next(self._serials)
+        return int(tensor.extra)
+
+    def _take(
+        self, node: Tensor, own: Parameters, kernel: int, operand: int, prepares: bool
+    ) -> None:
+        own.function, own.tasks, own.team = kernel, _ALL_THREADS, self._team
+        own.operand, own.prepares = operand, prepares
+        node.op = self._custom
+
+    def _take_product(self, node: Tensor, own: Parameters) -> None:
+        inputs, is_mixture = node.source(1), node.op == self._expert_product
+        has_a_hint = node.op_params[1]  # at a shortcut, such as a Hadamard transform
+        if has_a_hint or inputs.type != F32 or not is_contiguous(node.src[1]):
+            return
+        matrix = self._weights.matrix(node.src[0])
+        if not matrix or (matrix.experts > 1 and not is_mixture):
+            return
+        rows = node.ne[1] * node.ne[2] * node.ne[3]
+        if rows < self._watch.min_tokens * matrix.experts // 4:
+            return  # most experts would get a single token
+        # Queries, keys and values have the same inputs, and so have a feed-forward's two halves.
+        needed = (self._serial(inputs), node.src[2], matrix.group, matrix.bits)
+        prepares, self._quantized = needed != self._quantized, needed
+        if prepares:
+            self.buffers.fit_product(matrix, rows, self._tile)
+        self._take(node, own, self._code.multiply, ctypes.addressof(matrix), prepares)
+
+    def _take_attention(self, node: Tensor, own: Parameters) -> None:
+        scale, alibi, soft_cap = (ctypes.c_float * 3).from_buffer(node.op_params)
+        if alibi or soft_cap or not _is_plain_attention(node):
+            return
+        queries, keys = node.source(0), node.source(1)
+        masked = node.source(3) if node.src[3] else None
+        needed = (self._serial(masked or node), *queries.ne, *keys.ne)
+        if prepares := needed not in self._listed:
+            self._turn = 1 - self._turn
+            self._listed[self._turn] = needed
+            columns = masked.ne[0] if masked else keys.ne[1]
+            self.buffers.fit_attention(queries, keys, columns, self._turn)
+        own.scale = scale * math.log2(math.e)
+        lists = self.buffers.cell_lists(self._listed.index(needed))
+        self._take(node, own, self._code.attend, lists, prepares)
+
+
+def _is_plain_attention(node: Tensor) -> bool:
+    """Over F16 cells that all tokens share, and under a mask that only hides some."""
+    queries, keys, values = node.source(0), node.source(1), node.source(2)
+    width, slice_tokens, heads, slices = queries.ne
+    if node.src[3]:
+        mask = node.source(3)
+        # A mask that an operation computes may also hold biases.
+        if mask.op != operation("NONE") or mask.ne[1:] != [slice_tokens, 1, slices]:
+            return False
+    return bool(
+        (queries.type, keys.type, values.type) == (F32, F16, F16)
+        and keys.ne[:] == values.ne[:] == [width, keys.ne[1], keys.ne[2], 1]
+        and width % 8 == 0
+        and heads // keys.ne[2] < BLOCK_ROWS
+        and (slices == 1 or node.src[_MASK_CELLS])
+    )

@@ -1,0 +1,60 @@
+"""Whose arithmetic a CPU runs: ours or ggml's. The choice rests on facts, and never on a timing."""
+
+from collections.abc import Iterator
+
+from batchllm.planning.plan import Plan
+from batchllm.sizing import MIB, KernelChoice, ModelNeeds
+
+_INSTRUCTIONS = ("AVX512_VNNI", "AVX512", "AVX_VNNI", "AVX2", "NEON")  # the fastest first
+# Without VNNI the inputs of an 8-bit product have 7 bits, which only such coarse weights drown out.
+_COARSE_FORMATS = ("Q2_", "Q3_", "Q4_", "IQ", "MXFP4")
+_TOKENS_TO_REPAY_PACKING = 256  # for each worker; both costs grow with the model
+_SAVED_SECONDS = 5e-12  # of one thread, for each token and weight
+_WORTH_SAVING = 1  # seconds
+_COMPILER_RAM = 384 * MIB
+
+
+def kernel_options(plan: Plan) -> Iterator[tuple[KernelChoice | None, str]]:
+    """For a plan with ggml's kernels: the choices from best to worst, each with its reason."""
+    problem = plan.problem
+    machine, needs = problem.machine, problem.needs
+    instructions = next((name for name in _INSTRUCTIONS if name in machine.cpu.features), None)
+    if problem.wishes.kernels == "ggml":
+        why = "as `resources` asks"
+    elif not instructions or machine.build.has_accelerator:
+        why = "ours are not made for this machine"
+    elif not _repays(plan):
+        why = "the job is too small to repay ours"
+    else:
+        why = "ours would cost too much memory"
+        if machine.ram.free >= _COMPILER_RAM:
+            yield from _our_options(instructions, needs)
+    yield None, f"ggml's kernels: {why}"
+
+
+def _our_options(instructions: str, needs: ModelNeeds) -> Iterator[tuple[KernelChoice, str]]:
+    ours, off = f"our kernels for {instructions}", "(`kernels: ggml` turns this off)"
+    if instructions == "NEON":
+        yield KernelChoice(instructions), f"{ours}: attention only, and ggml's products {off}"
+        return
+    choice = _with_products(instructions, needs)
+    bits = choice.bits if needs.is_quantized else choice.float_bits
+    yield choice, f"{ours}: {bits}-bit products and attention {off}"
+    yield KernelChoice(instructions), f"{ours}: attention only, as packed weights do not fit {off}"
+
+
+def _with_products(instructions: str, needs: ModelNeeds) -> KernelChoice:
+    """benchmarks/quality.py holds these widths to the quality gate."""
+    if "VNNI" not in instructions:
+        return KernelChoice(
+            instructions, 8 if needs.weight_format.startswith(_COARSE_FORMATS) else 16, 16
+        )
+    # Whoever generates from unquantized weights wants their precision.
+    return KernelChoice(instructions, 8, 8 if needs.embedding_width else 16)
+
+
+def _repays(plan: Plan) -> bool:
+    needs, threads = plan.problem.needs, sum(worker.threads for worker in plan.workers)
+    tokens = plan.problem.shape.tokens_to_compute - _TOKENS_TO_REPAY_PACKING * len(plan.workers)
+    saved = tokens * needs.parameters * _SAVED_SECONDS / threads
+    return needs.encodes_images or saved >= _WORTH_SAVING  # one image is thousands of patches
