@@ -215,7 +215,7 @@ class Resources(Section):
     weights: Literal["auto", "file"] = "auto"
     """`auto` widens the weights to a GPU's fastest format when the job repays it."""
     kernels: Literal["auto", "ggml"] = "auto"
-    """`auto` gives a CPU our faster arithmetic when the job repays it. `ggml` is llama.cpp's own."""
+    """`auto` gives a CPU our faster arithmetic when the job repays it; `ggml` never does."""
 
 
 class Slurm(Section):

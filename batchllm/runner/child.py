@@ -33,6 +33,12 @@ def brief_spin() -> dict[str, str]:
     return {"GOMP_SPINCOUNT": os.environ.get("GOMP_SPINCOUNT", "1000")}
 
 
+def huge_pages() -> dict[str, str]:
+    """For the KV cache on a CPU, whose cells are read all over. The user's own settings win."""
+    settings = ["glibc.malloc.hugetlb=1", os.environ.get("GLIBC_TUNABLES")]
+    return {"GLIBC_TUNABLES": ":".join(filter(None, settings))}
+
+
 class ChildDiedError(ResourceError):
     pass
 

@@ -12,7 +12,7 @@ from typing import Any
 from batchllm.errors import RunError
 from batchllm.planning.lending import with_lent_cores
 from batchllm.records import Answer, Request
-from batchllm.runner.child import Child, brief_spin, describe_exit
+from batchllm.runner.child import Child, brief_spin, describe_exit, huge_pages
 from batchllm.runner.dispatch import Dispatcher, Suspects
 from batchllm.runner.progress import Progress
 from batchllm.runner.protocol import Assignment, Call, Exited, Loading, Raised, Report
@@ -92,6 +92,7 @@ class Pool:
         cards = ",".join(gpu.uuid for gpu in plan.gpus if gpu.uuid)
         env = {"CUDA_VISIBLE_DEVICES": cards} if cards or not plan.gpus else {}
         env |= brief_spin() if narrow else {}
+        env |= {} if plan.gpus else huge_pages()
         child = self._standby.take(log_file, self._events) or Child(log_file, self._events, env)
         self._workers[child] = _Worker(number, plan, child, failed_loads)
         child.send(Call("serve", (self._assignment, plan)))

@@ -7,16 +7,16 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, Self
 
-from batchllm.runner.child import NO_GPUS, Child, brief_spin
+from batchllm.runner.child import NO_GPUS, Child, brief_spin, huge_pages
 
 
 class Standby:
     def __init__(self) -> None:
-        self._child: Child | None = Child(env=brief_spin())
+        self._child: Child | None = Child(env=brief_spin() | huge_pages())
 
     def probe(self, log: Path, hide_gpus: bool = False) -> Child:
         """The child stays on standby."""
-        self._child = self.take(log) or Child(log, env=brief_spin())
+        self._child = self.take(log) or Child(log, env=brief_spin() | huge_pages())
         if hide_gpus:
             self._child.set_environment(NO_GPUS)
         return self._child

@@ -15,7 +15,7 @@ from batchllm.engine.kernels.structs import (
     Tensor,
 )
 
-_ALIGNMENT = 64
+_ALIGNMENT = _WIDEST_PANEL = 64
 
 
 def aligned(array: NDArray[np.uint8]) -> int:
@@ -59,7 +59,7 @@ class Buffers:
         self.team.inputs = self._inputs.at_least(
             padded * (matrix.width * matrix.bits // 8 + 8 * groups)
         )
-        self._fit_scratch(4 * (2 * matrix.experts + 2 + padded))
+        self._fit_scratch(4 * (tile * _WIDEST_PANEL + 2 * matrix.experts + 2 + padded))
 
     def fit_attention(self, queries: Tensor, keys: Tensor, columns: int, turn: int) -> None:
         """`columns` is the most cells that a token can see."""

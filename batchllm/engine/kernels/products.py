@@ -27,7 +27,8 @@ def multiply(address: int, thread: int, threads: int, team: int) -> None:
     """ggml's MUL_MAT and MUL_MAT_ID. The first is a mixture of one expert."""
     node, parameters = tensor_at(address), parameters_at(address + PARAMETERS)
     matrix = matrix_at(parameters.operand)
-    first_tiles = pointer(scratch_of(team, thread), np.int32)
+    results = pointer(scratch_of(team, thread), np.float32)
+    first_tiles = pointer(results + _RESULTS, np.int32)
     rows = first_tiles + 2 * (matrix.experts + 1)
     _sort_by_expert(node, matrix.experts, first_tiles, rows)
     inputs = pointer(team_at(team).inputs, np.int32)
@@ -50,7 +51,7 @@ def multiply(address: int, thread: int, threads: int, team: int) -> None:
             expert = panel // matrix.panels
             first, tiles = first_tiles[expert], first_tiles[expert + 1] - first_tiles[expert]
             start, end = first + tiles * part // parts, first + tiles * end_part // parts
-            _multiply_panel(node, matrix, panel, inputs, rows, start, end)
+            _multiply_panel(node, matrix, panel, inputs, rows, start, end, results)
             task += end_part - part
 
 
@@ -105,12 +106,18 @@ def _quantize_tile(node: Record, matrix: Record, rows: Pointer, tile: int, input
 
 @kernel
 def _multiply_panel(
-    node: Record, matrix: Record, panel: int, inputs: Pointer, rows: Pointer, start: int, end: int
+    node: Record,
+    matrix: Record,
+    panel: int,
+    inputs: Pointer,
+    rows: Pointer,
+    start: int,
+    end: int,
+    results: Pointer,
 ) -> None:
     words, groups = words_of(matrix), matrix.width // matrix.group
     column = panel % matrix.panels * PANEL
     columns = min(PANEL, matrix.rows - column)
-    results = stack(np.float32, _RESULTS)
     group_size = (words + 1) * PANEL
     cached = _CACHED_WORDS // words
     for stretch in range(-(-groups // cached)):

@@ -1,7 +1,7 @@
 """Rows of floats to rotated integers, for weights and inputs alike.
 
 A few outliers would leave the other numbers of their group with few steps. So both sides of a
-product are multiplied by the same Hadamard matrix, which evens them out and keeps the product.
+product are multiplied by the same rotation, which evens them out and keeps the product.
 """
 
 import numpy as np
@@ -25,13 +25,43 @@ from batchllm.engine.kernels.simd import (
     splat,
     store,
 )
-from batchllm.engine.kernels.structs import LONGEST_GROUP, ROTATION, Matrix
+from batchllm.engine.kernels.structs import GROUPS, ROTATION, Matrix
 
 PANEL = TARGET.panel
 matrix_at = reader(Matrix)
 LARGEST_INPUT_8 = 127 if HAS_VNNI else 63  # see `dot`
-LARGEST_16 = 2047  # a group's sum must fit 32 bits
+_LONGEST_GROUP = max(GROUPS)
+_LARGEST_16 = 1900  # a group's sum must fit 32 bits
 _EVERY_BYTE_128 = np.int32(-0x7F7F7F80)
+
+
+@kernel
+def _rotate(source: Pointer, target: Pointer, group: int) -> None:
+    """Lengths grow by the square root of the group's largest factor that is a power of two."""
+    for at in range(0, group, ROTATION):
+        store(target + at, hadamard(load(source + at, ROTATION)))
+    done = ROTATION
+    while done < group:
+        count = 2 if group // done % 2 == 0 else 3
+        for outer in range(group // (count * done)):
+            for inner in range(0, done, ROTATION):
+                _mix(target + (outer * count * done + inner), done, count)
+        done *= count
+
+
+@kernel
+def _mix(at: Pointer, distance: int, count: int) -> None:
+    """Two vectors as Hadamard does, or three by a reflection, as he has no matrix of that size."""
+    first, second = load(at, ROTATION), load(at + distance, ROTATION)
+    if count == 2:
+        store(at, first + second)
+        store(at + distance, first - second)
+        return
+    third = load(at + 2 * distance, ROTATION)
+    mirror = (first + second + third) * splat(np.float32(2 / 3), ROTATION)
+    store(at, first - mirror)
+    store(at + distance, second - mirror)
+    store(at + 2 * distance, third - mirror)
 
 
 @kernel
@@ -39,28 +69,14 @@ def quantize_group(
     source: Pointer, target: Pointer, matrix: Record, largest_8: int
 ) -> tuple[np.float32, int]:
     """Writes one group's integers, and returns their scale and, for 8 bits, their sum."""
-    group = matrix.group
-    rotated = stack(np.float32, LONGEST_GROUP)
-    for at in range(0, group, ROTATION):
-        store(rotated + at, hadamard(load(source + at, ROTATION)))
-    distance = ROTATION
-    while distance < group:
-        for at in range(0, group, ROTATION):
-            if not at & distance:
-                first, second = (
-                    load(rotated + at, ROTATION),
-                    load(rotated + at + distance, ROTATION),
-                )
-                store(rotated + at, first + second)
-                store(rotated + at + distance, first - second)
-        distance *= 2
-
+    group, rotated = matrix.group, stack(np.float32, _LONGEST_GROUP)
+    _rotate(source, rotated, group)
     magnitude = np.float32(1e-30)
     for at in range(0, group, ROTATION):
         found = largest_magnitude(load(rotated + at, ROTATION))
         if found > magnitude or found != found:  # NaN must reach the scale, and so the results
             magnitude = found
-    scale = magnitude / np.float32(largest_8 if matrix.bits == 8 else LARGEST_16)
+    scale = magnitude / np.float32(largest_8 if matrix.bits == 8 else _LARGEST_16)
     factor, total = splat(np.float32(1) / scale, ROTATION), 0
     for at in range(0, group, ROTATION):
         scaled = load(rotated + at, ROTATION) * factor
@@ -83,8 +99,9 @@ def pack_panel(address: int, panel: int, floats: int) -> None:
     """Pack PANEL rows of weights. Each group has a vector for each word, then one of scales."""
     matrix = matrix_at(address)
     words, groups = words_of(matrix), matrix.width // matrix.group
-    integers = stack(np.int32, LONGEST_GROUP)
+    integers = stack(np.int32, _LONGEST_GROUP)
     unsigned = _EVERY_BYTE_128 if matrix.bits == 8 else np.int32(0)
+    growth = np.float32(matrix.group & -matrix.group)  # of a product, from rotating both sides
     for group in range(groups):
         target = pointer(matrix.data, np.int32) + (panel * groups + group) * (words + 1) * PANEL
         for row in range(PANEL):
@@ -92,5 +109,4 @@ def pack_panel(address: int, panel: int, floats: int) -> None:
             scale, _ = quantize_group(source, integers, matrix, 127)
             for word in range(words):
                 target[word * PANEL + row] = integers[word] ^ unsigned
-            # Two Hadamard matrices multiply the product by their size.
-            pointer(target, np.float32)[words * PANEL + row] = scale / np.float32(matrix.group)
+            pointer(target, np.float32)[words * PANEL + row] = scale / growth

@@ -5,7 +5,8 @@ from __future__ import annotations
 from ctypes import Structure, c_float, c_int32, c_int64, c_uint8
 
 ROTATION = 64  # a row's length must be a multiple of this
-LONGEST_GROUP = 256  # of the numbers that share a scale
+# How many numbers may share a scale. Short groups cost time, and longer ones precision.
+GROUPS = (256, 192, 128, 64)
 BLOCK_ROWS = 64  # queries that attend together, one for each bit of a word
 QUAD = 4  # queries of one token that attend together
 CHUNK_CELLS = 48  # a block's scores for this many stay in the first-level cache

@@ -1,7 +1,6 @@
 """A worker's copy of the weights, packed for our products."""
 
 import ctypes
-import math
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,7 +9,7 @@ from numpy.typing import NDArray
 from batchllm.engine.kernels.buffers import aligned
 from batchllm.engine.kernels.instructions import INSTRUCTION_SETS
 from batchllm.engine.kernels.object_code import Loaded
-from batchllm.engine.kernels.structs import LONGEST_GROUP, ROTATION, Matrix, Tensor
+from batchllm.engine.kernels.structs import GROUPS, ROTATION, Matrix, Tensor
 from batchllm.engine.llama.graph import is_plain_weights, to_float, traits
 from batchllm.sizing import MIB, KernelChoice
 
@@ -40,7 +39,8 @@ class PackedWeights:
     def _pack(self, weights: Tensor) -> Matrix:
         width, rows, experts, _ = weights.ne
         bits = self._choice.bits if traits(weights.type).is_quantized else self._choice.float_bits
-        group, panels = math.gcd(width, LONGEST_GROUP), -(-rows // self._panel)
+        group = next(size for size in GROUPS if width % size == 0)
+        panels = -(-rows // self._panel)
         size = experts * panels * self._panel * (width * bits // 8 + 4 * width // group)
         matrix = Matrix(self._allocate(size), experts, panels, rows, width, group, bits)
         widen, remaining = to_float(weights.type), iter(range(experts * panels))

@@ -57,7 +57,7 @@ class Takeover:
 
     @contextmanager
     def packing_everything(self) -> Iterator[None]:
-        """For one small batch, so that the packing is part of loading and not of some row's time."""
+        """For one small batch, so that packing counts as loading and not as a row's time."""
         self._watch.min_tokens = 0
         yield
         self._watch.min_tokens = MIN_TOKENS
