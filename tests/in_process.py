@@ -12,6 +12,7 @@ from batchllm.engine.intake import Intake
 from batchllm.engine.scheduler import Limits
 from batchllm.errors import RowError
 from batchllm.records import Extras, Key, ModelFiles, Request, Settings
+from batchllm.runner.kernel_cache import kernel_code
 from batchllm.runner.protocol import Assignment
 from batchllm.runner.worker import load_engine
 from batchllm.sizing import WorkerPlan
@@ -19,10 +20,15 @@ from batchllm.sizing import WorkerPlan
 TODAY = datetime(2020, 2, 3)
 
 
-def engine_for(path, settings=None, slots=8, cells=2048, batch=32, kv_type="f32", threads=1):
+def engine_for(
+    path, settings=None, slots=8, cells=2048, batch=32, kv_type="f32", threads=1, kernels=None
+):
     files = path if isinstance(path, ModelFiles) else ModelFiles(str(path))
-    assignment = Assignment(files, [settings or Settings(max_tokens=8)], TODAY)
-    return load_engine(assignment, WorkerPlan(threads, slots, cells, batch, kv_type))
+    code = kernel_code(kernels.instructions) if kernels else b""
+    assignment = Assignment(files, [settings or Settings(max_tokens=8)], TODAY, code)
+    return load_engine(
+        assignment, WorkerPlan(threads, slots, cells, batch, kv_type, kernels=kernels)
+    )
 
 
 def request(prompt, ticket=0, sample=0, spans=None):

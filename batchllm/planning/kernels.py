@@ -10,7 +10,8 @@ _INSTRUCTIONS = ("AVX512_VNNI", "AVX512", "AVX_VNNI", "AVX2", "NEON")  # the fas
 _COARSE_FORMATS = ("Q2_", "Q3_", "Q4_", "IQ", "MXFP4")
 _TOKENS_TO_REPAY_PACKING = 256  # for each worker; both costs grow with the model
 _SAVED_SECONDS = 5e-12  # of one thread, for each token and weight
-_WORTH_SAVING = 1  # seconds
+# A job of a few rows is often a first try, so it must also repay compiling, which happens once.
+_LOADING_SECONDS, _COMPILING_SECONDS, _FEW_ROWS = 0.25, 5, 16
 _COMPILER_RAM = 384 * MIB
 
 
@@ -57,4 +58,5 @@ def _repays(plan: Plan) -> bool:
     needs, threads = plan.problem.needs, sum(worker.threads for worker in plan.workers)
     tokens = plan.problem.shape.tokens_to_compute - _TOKENS_TO_REPAY_PACKING * len(plan.workers)
     saved = tokens * needs.parameters * _SAVED_SECONDS / threads
-    return needs.encodes_images or saved >= _WORTH_SAVING  # one image is thousands of patches
+    cost = _COMPILING_SECONDS if plan.problem.shape.requests <= _FEW_ROWS else _LOADING_SECONDS
+    return needs.encodes_images or saved >= cost  # an image is thousands of patches, and few tokens

@@ -65,20 +65,63 @@ def test_a_small_numa_node_gets_a_worker_too():
     assert [worker.threads for worker in made.workers] == [16, 8]
 
 
-def test_widening_keeps_the_workers_and_needs_a_larger_job_on_more_cores():
-    needs = replace(model(0.14, 22, bits=8.5), weight_format="Q8_0")
-    build = replace(CUDA, features=frozenset({"AVX2", "AVX512_BF16"}))
-    narrow, wide = (machine(cores=(count,), build=build) for count in (2, 64))
-    roomy, ten_rows = WeightCache(50 * GIB), replace(SHAPE, requests=10, fresh=100)
-    large = plan(narrow, needs, SHAPE, roomy)
-    assert large.widened and [worker.threads for worker in large.workers] == [1, 1]
-    assert plan(narrow, needs, ten_rows, roomy).widened
-    assert not plan(narrow, needs, replace(ten_rows, requests=3), roomy).widened
-    assert not plan(wide, needs, ten_rows, roomy).widened
+def packable(gib, weight_format="Q4_K", bits=4.8, **others):
+    needs = replace(model(gib, 128, bits=bits, **others), weight_format=weight_format)
+    kind = "quantized_weights" if needs.is_quantized else "float_weights"
+    return replace(needs, **{kind: needs.parameters})
+
+
+def with_features(*features, **others):
+    host = machine(**others)
+    return replace(host, cpu=replace(host.cpu, features=frozenset({"AVX2", *features})))
+
+
+@pytest.mark.parametrize(
+    ("features", "weight_format", "embeds", "named"),
+    [
+        (["AVX512", "AVX512_VNNI", "AVX_VNNI"], "Q4_K", False, "AVX512_VNNI: 8-bit"),
+        (["AVX_VNNI"], "Q8_0", False, "AVX_VNNI: 8-bit"),
+        (["AVX_VNNI"], "BF16", False, "AVX_VNNI: 16-bit"),
+        (["AVX_VNNI"], "F16", True, "AVX_VNNI: 8-bit"),
+        (["AVX512"], "Q4_K", False, "AVX512: 8-bit"),
+        ([], "Q6_K", False, "AVX2: 16-bit"),
+        ([], "F16", True, "AVX2: 16-bit"),
+    ],
+)
+def test_kernels_follow_from_the_cpu_and_the_format(features, weight_format, embeds, named):
+    needs = packable(1, weight_format, embedding_width=384 * embeds)
+    made = plan(with_features(*features), needs)
+    assert f"our kernels for {named} products" in made.reasons[-1] and not made.widened
+    assert {worker.kernels.instructions for worker in made.workers} == {named.partition(":")[0]}
+
+
+def test_where_ggml_keeps_the_arithmetic():
+    host, needs = with_features("AVX512_VNNI", cores=(2,)), packable(0.14, "Q8_0", 8.5)
+    ten_rows = replace(SHAPE, requests=10, fresh=150)
+    for made, why in [
+        (plan(host, needs, kernels="ggml"), "as `resources` asks"),
+        (plan(host, needs, ten_rows), "too small"),
+        (plan(replace(host, build=replace(CUDA, has_accelerator=True)), needs), "not made for"),
+    ]:
+        assert made.reasons[-1].startswith("ggml's kernels") and why in made.reasons[-1]
+        assert not any(worker.kernels for worker in made.workers)
+    assert not plan(machine(79), needs).workers[0].kernels
+    assert plan(host, needs, replace(ten_rows, requests=100)).workers[0].kernels
+    assert plan(host, packable(4.6), ten_rows).workers[0].kernels  # a minute of ggml's time
+
+
+def test_packed_weights_are_counted_and_make_workers_wider():
+    needs, host = packable(1.9), with_features("AVX512_VNNI", cores=(32,))
+    ours, plain = plan(host, needs), plan(host, needs, kernels="ggml")
+    assert (len(ours.workers), len(plain.workers)) == (2, 4)
+    assert footprint.ram_usage(needs, ours.workers[0]).weights > needs.parameters
+    assert len(plan(with_features("AVX512_VNNI", ram=9), needs).workers) == 1
+    tight = plan(with_features("AVX512_VNNI", cores=(2,), ram=5), needs)
+    assert "attention only" in tight.reasons[-1] and not tight.workers[0].kernels.bits
 
 
 def test_idle_workers_lend_their_cores_within_a_numa_node():
-    first, second, far, _ = plan(machine(cores=(16, 16)), model(1.9, 112)).workers
+    first, second, far, _ = plan(machine(cores=(16, 16)), model(1.9, 112), kernels="ggml").workers
     (grown,) = with_lent_cores([first], [second, far])
     assert (grown.threads, grown.cpus) == (16, tuple(range(16)))
     first, second = plan(machine(), model(1.9, 112), workers=2).workers
@@ -165,7 +208,7 @@ def test_a_gpu_that_shares_the_ram_is_held_to_it():
 
 
 def test_what_cannot_fit_is_refused_with_the_shortfall():
-    with pytest.raises(ResourceError, match=r"11\.\d\d GiB of RAM short.*at most 6\.9 GiB"):
+    with pytest.raises(ResourceError, match=r"11\.\d\d GiB of RAM short.*at most 7\.0 GiB"):
         plan(machine(ram=8), model(18.5, 256))
 
 
@@ -188,16 +231,8 @@ def test_weights_are_widened_only_where_that_pays():
     needs, roomy = model(4.6, 128), WeightCache(50 * GIB)
     short = replace(SHAPE, prompt=100, fresh=60, output=100)
     assert plan(machine(79), needs, short, roomy).problem.needs.weight_format == "F16"
-    bf16 = machine(build=replace(CUDA, features=frozenset({"AVX2", "AVX512_BF16"})))
-    for host, stored, loaded in [
-        (bf16, "Q8_0", "BF16"),
-        (machine(), "Q5_0", "Q8_0"),
-        (machine(), "Q8_0", "Q8_0"),
-        (bf16, "Q4_K", "Q4_K"),
-    ]:
-        made = plan(host, replace(needs, weight_format=stored), short, roomy)
-        assert made.problem.needs.weight_format == loaded
     for kept in (
+        plan(machine(), needs, short, roomy),
         plan(machine(79), needs, short, roomy, weights="file"),
         plan(machine(79), needs, replace(short, requests=10), roomy),
         plan(machine(79), needs, short, WeightCache(GIB)),
@@ -225,6 +260,7 @@ def test_no_automatic_plan_exceeds_a_limit(
 ):
     host = machine(*cards, cores=cores, threads=min(quota, sum(cores)), ram=ram)
     needs = model(weights, kv_kib, 12, state_per_slot=state)
+    needs = replace(needs, quantized_weights=needs.parameters)
     try:
         made = plan(
             host, needs, replace(SHAPE, requests=requests, longest=longest), WeightCache(50 * GIB)

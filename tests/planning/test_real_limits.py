@@ -118,9 +118,10 @@ def test_slow_loading_shows_progress_and_trips_no_watchdog(project):
 
 def test_widened_weights_are_the_same_model(project, smol):
     project.set(models=smol, max_tokens=3).write([{"prompt": "The capital of France is"}])
-    project.inject(
-        "import batchllm.planning.widening as w\n"
-        "w._target = lambda plan: w._Target('BF16', 0, 0, 1)"
+    project.inject(  # as if this were a GPU
+        "import batchllm.planning.planner as p, batchllm.planning.widening as w\n"
+        "p._with_kernels = lambda plan: p._widened(plan, [])\n"
+        "w._suits, w._TOKENS_TO_REPAY_MAKING, w._MIN_SLOTS = lambda plan: True, 0, 1"
     )
     project.env["BATCHLLM_CACHE"] = str(cache := project.folder / "cache")
     cache.mkdir()
@@ -128,7 +129,7 @@ def test_widened_weights_are_the_same_model(project, smol):
     assert "weights as they are" in project.cli("run", "--set", "output=fallback").stderr
     (cache / "widened").unlink()
     assert "widened from Q8_0" in project.cli().stderr
-    assert "bf16:" in next(project.state.glob("logs/*-0.log")).read_text()
+    assert " f16:" in next(project.state.glob("logs/*-0.log")).read_text()
     assert project.column("output") == ["The capital of"]
     assert "Nothing to compute" in project.cli("run", "--set", "resources.weights=file").stderr
 

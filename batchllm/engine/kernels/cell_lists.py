@@ -8,12 +8,13 @@ import numpy as np
 
 from batchllm.engine.kernels.extension import TARGET, Pointer, Record, kernel, pointer, reader
 from batchllm.engine.kernels.simd import bit_count, lowest_bit
-from batchllm.engine.kernels.structs import BLOCK_ROWS, CellLists
+from batchllm.engine.kernels.structs import BLOCK_ROWS, QUAD, CellLists
 from batchllm.engine.kernels.teamwork import fetch_and_add, tensor_at
 
 lists_at = reader(CellLists)
 QUERIES, KEYS, VALUES, MASK, SINKS, _MASK_CELLS = range(6)
 REGISTER = TARGET.register
+_QUADS_FOR_A_BLOCK = 8  # that many, one by one, cost as much for a cell as a whole block
 _USED = CellLists.used.offset
 
 
@@ -65,8 +66,10 @@ def list_block(node: Record, lists: int, first: int, scratch: int) -> None:
     for token in range(count):
         lengths[token] = _mark(node, first + token, viewers, 1 << token)
 
-    # A block costs about as much as half of its tokens one by one, which need whole registers.
-    many = max(2, block // 2) if keys.ne[0] % REGISTER == 0 else 1
+    quads = -(-per_head // QUAD)
+    many = max(2, _QUADS_FOR_A_BLOCK // quads)
+    if keys.ne[0] % REGISTER:
+        many = 1  # a token's own cells are read in whole registers
     shared = 0
     for cell in range(keys.ne[1]):
         shared += bit_count(viewers[cell]) >= many

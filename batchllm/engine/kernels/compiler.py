@@ -8,6 +8,7 @@ from typing import Any
 import llvmlite.binding as llvm
 from numba import cfunc, types
 
+from batchllm.engine.kernels.activation import gelu
 from batchllm.engine.kernels.attention import attend
 from batchllm.engine.kernels.extension import OPTIONS, TARGET
 from batchllm.engine.kernels.products import multiply
@@ -18,6 +19,7 @@ _ADDRESS, _INT = types.int64, types.int32
 _OPERATION = types.void(_ADDRESS, _INT, _INT, _ADDRESS)  # ggml_custom_op_t
 _EXPORTS: dict[Callable[..., Any], Any] = {
     attend: _OPERATION,
+    gelu: _OPERATION,
     watch: types.int8(_ADDRESS, types.int8, _ADDRESS),  # ggml_backend_sched_eval_callback
 }
 if TARGET.tile:

@@ -92,6 +92,7 @@ _define(operator.add, VectorType, VectorType, _lane_by_lane("fadd"))
 _define(operator.iadd, VectorType, VectorType, _lane_by_lane("fadd"))
 _define(operator.sub, VectorType, VectorType, _lane_by_lane("fsub"))
 _define(operator.mul, VectorType, VectorType, _lane_by_lane("fmul"))
+_define(operator.truediv, VectorType, VectorType, _lane_by_lane("fdiv"))
 # As in C, adding to a pointer counts in its elements.
 _define(operator.add, types.CPointer, types.Integer, lambda builder, at, n: builder.gep(at, [n]))
 

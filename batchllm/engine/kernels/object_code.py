@@ -54,7 +54,8 @@ class Loaded:
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
         address = self._engine.get_function_address
-        self.watch, self.attend, self.multiply = map(address, ("watch", "attend", "multiply"))
+        self.watch, self.attend = address("watch"), address("attend")
+        self.multiply, self.gelu = address("multiply"), address("gelu")
         self.pack_panel = CFUNCTYPE(None, c_int64, c_int64, c_int64)(address("pack_panel"))
 
 

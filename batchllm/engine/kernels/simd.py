@@ -70,6 +70,11 @@ def larger(builder: Any, first: Any, second: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", first, second), first, second)
 
 
+@instruction(_first)
+def smaller(builder: Any, first: Any, second: Any) -> Any:
+    return builder.select(builder.fcmp_ordered("<", first, second), first, second)
+
+
 @instruction(lambda _, vector, __: vector)
 def where(builder: Any, bits: Any, if_set: Any, if_clear: Any) -> Any:
     """Choose each lane by one bit of a word, the lowest first."""
@@ -121,7 +126,7 @@ def hadamard(builder: Any, vector: Any) -> Any:
 
 @instruction(_first)
 def power_of_two(builder: Any, exponents: Any) -> Any:
-    """2^x to six digits for x <= 0, and 0 below -60, where products would turn denormal."""
+    """2^x to five digits for x < 127, and 0 below -60, where products would turn denormal."""
     floats, integers = exponents.type, ir.VectorType(I32, exponents.type.count)
 
     def every(number: float) -> Any:

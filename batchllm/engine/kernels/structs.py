@@ -91,6 +91,8 @@ class Watch(Structure):
     _fields_ = (
         ("callback", c_int64),
         ("attention", c_int64),
+        ("unary", c_int64),
+        ("gelu", c_int64),  # among the unary operations
         ("product", c_int64),
         ("expert_product", c_int64),
         ("min_tokens", c_int64),  # of a product

@@ -23,6 +23,7 @@ def watch(address: int, _ask: int, settings: int) -> int:
     node, wanted = tensor_at(address), _watch_at(settings)
     is_product = node.op == wanted.product or node.op == wanted.expert_product
     rows = node.ne[1] * node.ne[2] * node.ne[3]
-    if node.op == wanted.attention or (is_product and rows >= wanted.min_tokens):
+    is_gelu = node.op == wanted.unary and node.op_params[0] == wanted.gelu
+    if node.op == wanted.attention or is_gelu or (is_product and rows >= wanted.min_tokens):
         _call_back(wanted.callback, address)
     return 0

@@ -41,8 +41,8 @@ def to_float(kind: int) -> Any:
 
 
 @cache
-def operation(name: str) -> int:
-    name_of = ggml("ggml_op_name", c_char_p, c_int)
+def operation(name: str, unary: bool = False) -> int:
+    name_of = ggml("ggml_unary_op_name" if unary else "ggml_op_name", c_char_p, c_int)
     return next(number for number in count() if name_of(number) == name.encode())
 
 

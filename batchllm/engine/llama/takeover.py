@@ -1,4 +1,4 @@
-"""Hands the products and the attention in a CPU worker's graphs to our kernels.
+"""Hands the products, attention and GELU in a CPU worker's graphs to our kernels.
 
 llama.cpp shows each node to a callback before it computes a graph, and the node can be turned
 into a custom operation there. ggml's own threads then run the kernel. A graph that is used again
@@ -20,13 +20,13 @@ import llama_cpp
 from batchllm.engine.kernels.buffers import Buffers
 from batchllm.engine.kernels.instructions import INSTRUCTION_SETS
 from batchllm.engine.kernels.object_code import loaded
-from batchllm.engine.kernels.structs import BLOCK_ROWS, Parameters, Tensor, Watch
+from batchllm.engine.kernels.structs import BLOCK_ROWS, ROTATION, Parameters, Tensor, Watch
 from batchllm.engine.llama.graph import F16, F32, is_contiguous, operation
 from batchllm.engine.llama.packing import PackedWeights
 from batchllm.sizing import KernelChoice
 
 MIN_TOKENS = 4  # with fewer, reading the weights takes the time, and the file's are no larger
-_ALL_THREADS = -1
+_ALL_THREADS = _NO_OPERATION = -1
 _PARAMETERS = Tensor.op_params.offset
 _MASK_CELLS = 5
 
@@ -37,12 +37,16 @@ class Takeover:
         self.buffers = Buffers(threads)
         self._team = ctypes.addressof(self.buffers.team)
         self._weights = PackedWeights(self._code, choice, threads)
-        self._attention, self._custom = operation("FLASH_ATTN_EXT"), operation("CUSTOM")
-        self._product, self._expert_product = operation("MUL_MAT"), operation("MUL_MAT_ID")
         self._callback = ctypes.CFUNCTYPE(None, ctypes.c_int64)(self._look_at)
-        address = ctypes.cast(self._callback, ctypes.c_void_p).value
-        products = (self._product, self._expert_product) if choice.bits else (-1, -1)
-        self._watch = Watch(address, self._attention, *products, MIN_TOKENS)
+        self._watch = Watch(
+            callback=ctypes.cast(self._callback, ctypes.c_void_p).value,
+            attention=operation("FLASH_ATTN_EXT"),
+            unary=operation("UNARY"),
+            gelu=operation("GELU", unary=True),
+            product=operation("MUL_MAT") if choice.bits else _NO_OPERATION,
+            expert_product=operation("MUL_MAT_ID") if choice.bits else _NO_OPERATION,
+            min_tokens=MIN_TOKENS,
+        )
         # A tensor gets a serial number when a node first reads it. That tells the next node whether
         # the buffers still hold what it needs, which an address could not: graphs share memory.
         self._serials = count(1)
@@ -65,8 +69,13 @@ class Takeover:
     def _look_at(self, address: int) -> None:
         try:
             node = Tensor.from_address(address)
-            take = self._take_attention if node.op == self._attention else self._take_product
-            take(node, Parameters.from_address(address + _PARAMETERS))
+            own = Parameters.from_address(address + _PARAMETERS)
+            if node.op == self._watch.attention:
+                self._take_attention(node, own)
+            elif node.op == self._watch.unary:
+                self._take_gelu(node, own)
+            else:
+                self._take_product(node, own)
         except BaseException as error:
             # ctypes would swallow the error, and the model would go on with wrong numbers.
             traceback.print_exc()
@@ -83,10 +92,15 @@ class Takeover:
     ) -> None:
         own.function, own.tasks, own.team = kernel, _ALL_THREADS, self._team
         own.operand, own.prepares = operand, prepares
-        node.op = self._custom
+        node.op = operation("CUSTOM")
+
+    def _take_gelu(self, node: Tensor, own: Parameters) -> None:
+        in_one_piece = is_contiguous(node.src[0]) and is_contiguous(ctypes.addressof(node))
+        if node.type == F32 and node.ne[0] % ROTATION == 0 and in_one_piece:
+            self._take(node, own, self._code.gelu, 0, False)
 
     def _take_product(self, node: Tensor, own: Parameters) -> None:
-        inputs, is_mixture = node.source(1), node.op == self._expert_product
+        inputs, is_mixture = node.source(1), node.op == self._watch.expert_product
         has_a_hint = node.op_params[1]  # at a shortcut, such as a Hadamard transform
         if has_a_hint or inputs.type != F32 or not is_contiguous(node.src[1]):
             return
@@ -94,7 +108,7 @@ class Takeover:
         if not matrix or (matrix.experts > 1 and not is_mixture):
             return
         rows = node.ne[1] * node.ne[2] * node.ne[3]
-        if rows < self._watch.min_tokens * matrix.experts // 4:
+        if rows < matrix.experts:
             return  # most experts would get a single token
         # Queries, keys and values have the same inputs, and so have a feed-forward's two halves.
         needed = (self._serial(inputs), node.src[2], matrix.group, matrix.bits)
