@@ -11,6 +11,8 @@ GIB = 1 << 30
 MAX_SLOTS = 256  # llama_max_parallel_sequences()
 SCAN_THREADS = 4  # that pick a worker's tokens; more would wait for the interpreter's lock
 MASK_BYTES = 2  # one attention mask in F16
+# Among packed weights, rounding hurts attention's values most, and theirs is a small matrix.
+ALWAYS_16_BITS = ".attn_v."
 FLOAT_FORMATS = ("F32", "F16", "BF16")
 
 

@@ -19,7 +19,7 @@ def kernel_options(plan: Plan) -> Iterator[tuple[KernelChoice | None, str]]:
     """For a plan with ggml's kernels: the choices from best to worst, each with its reason."""
     problem = plan.problem
     machine, needs = problem.machine, problem.needs
-    instructions = next((name for name in _INSTRUCTIONS if name in machine.cpu.features), None)
+    instructions = best_instructions(machine.cpu.features)
     if problem.wishes.kernels == "ggml":
         why = "as `resources` asks"
     elif not instructions or machine.build.has_accelerator:
@@ -38,20 +38,23 @@ def _our_options(instructions: str, needs: ModelNeeds) -> Iterator[tuple[KernelC
     if instructions == "NEON":
         yield KernelChoice(instructions), f"{ours}: attention only, and ggml's products {off}"
         return
-    choice = _with_products(instructions, needs)
+    choice = with_products(instructions, needs.weight_format, bool(needs.embedding_width))
     bits = choice.bits if needs.is_quantized else choice.float_bits
     yield choice, f"{ours}: {bits}-bit products and attention {off}"
     yield KernelChoice(instructions), f"{ours}: attention only, as packed weights do not fit {off}"
 
 
-def _with_products(instructions: str, needs: ModelNeeds) -> KernelChoice:
+def best_instructions(features: frozenset[str]) -> str | None:
+    return next((name for name in _INSTRUCTIONS if name in features), None)
+
+
+def with_products(instructions: str, weight_format: str, embeds: bool) -> KernelChoice:
     """benchmarks/quality.py holds these widths to the quality gate."""
     if "VNNI" not in instructions:
-        return KernelChoice(
-            instructions, 8 if needs.weight_format.startswith(_COARSE_FORMATS) else 16, 16
-        )
+        is_coarse = weight_format.startswith(_COARSE_FORMATS)
+        return KernelChoice(instructions, 8 if is_coarse else 16, 16)
     # Whoever generates from unquantized weights wants their precision.
-    return KernelChoice(instructions, 8, 8 if needs.embedding_width else 16)
+    return KernelChoice(instructions, 8, 8 if embeds else 16)
 
 
 def _repays(plan: Plan) -> bool:

@@ -63,7 +63,9 @@ def load_engine(
     repack = not (plan.kernels and plan.kernels.bits)
     model = Model(files.path, gpus, plan.gpu_layers, on_progress, use_extra_bufts=repack)
     check_placement(model.layer_devices(), dict(zip(gpus, plan.gpu_layers, strict=True)))
-    takeover = plan.kernels and Takeover(assignment.kernel_code, plan.kernels, plan.threads)
+    takeover = None
+    if plan.kernels:
+        takeover = Takeover(assignment.kernel_code, plan.kernels, plan.threads)
     projector = files.mmproj and Projector(
         files.mmproj, model, plan.threads, plan.batch_tokens, takeover=takeover
     )

@@ -4,7 +4,7 @@ import operator
 import sys
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 from llvmlite import ir
@@ -20,7 +20,9 @@ OPTIONS = {"error_model": "numpy", "_nrt": False}  # no exceptions and no alloca
 LINE = 64  # bytes that the caches move at once
 I32, I64 = ir.IntType(32), ir.IntType(64)
 
-Vector = Pointer = Record = Any
+Pointer: TypeAlias = Any
+Record: TypeAlias = Any
+Vector: TypeAlias = Any
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 

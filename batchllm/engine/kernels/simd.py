@@ -174,7 +174,7 @@ def dot(builder: Any, sums: Any, left: Any, right: Any, _bits: Any) -> Any:
         parts.append(_dot(builder, builder.kinds[3].literal_value, *registers))
     while len(parts) > 1:
         joined = range(2 * parts[0].type.count)
-        parts = [_shuffle(builder, *parts[n : n + 2], joined) for n in range(0, len(parts), 2)]
+        parts = [_shuffle(builder, parts[n], parts[n + 1], joined) for n in range(0, len(parts), 2)]
     return parts[0]
 
 

@@ -15,7 +15,15 @@ from batchllm.engine.llama.context import Context
 from batchllm.engine.llama.gguf_header import read_tensors
 from batchllm.engine.llama.model import Model
 from batchllm.errors import ModelError
-from batchllm.sizing import FLOAT_FORMATS, MASK_BYTES, MIB, ModelNeeds, WorkerPlan, private_memory
+from batchllm.sizing import (
+    ALWAYS_16_BITS,
+    FLOAT_FORMATS,
+    MASK_BYTES,
+    MIB,
+    ModelNeeds,
+    WorkerPlan,
+    private_memory,
+)
 
 _CELLS, _SLOTS, _BATCH = 8192, 64, 512
 
@@ -92,6 +100,7 @@ def with_matrices(needs: ModelNeeds, paths: list[str]) -> ModelNeeds:
     multiplied = [
         t for t in tensors if "_embd" not in t.name or (is_tied and t.name == "token_embd.weight")
     ]
+    multiplied += [t for t in tensors if ALWAYS_16_BITS in t.name]  # twice the room
     floats = sum(t.parameters for t in multiplied if t.format.upper() in FLOAT_FORMATS)
     quantized = sum(t.parameters for t in multiplied) - floats
     return replace(needs, quantized_weights=quantized, float_weights=floats)

@@ -11,7 +11,7 @@ from batchllm.engine.kernels.instructions import INSTRUCTION_SETS
 from batchllm.engine.kernels.object_code import Loaded
 from batchllm.engine.kernels.structs import GROUPS, ROTATION, Matrix, Tensor
 from batchllm.engine.llama.graph import is_plain_weights, to_float, traits
-from batchllm.sizing import MIB, KernelChoice
+from batchllm.sizing import ALWAYS_16_BITS, MIB, KernelChoice
 
 _SLAB = 64 * MIB  # NumPy asks for huge pages only for large arrays
 
@@ -39,6 +39,8 @@ class PackedWeights:
     def _pack(self, weights: Tensor) -> Matrix:
         width, rows, experts, _ = weights.ne
         bits = self._choice.bits if traits(weights.type).is_quantized else self._choice.float_bits
+        if ALWAYS_16_BITS.encode() in bytes(weights.name):
+            bits = 16
         group = next(size for size in GROUPS if width % size == 0)
         panels = -(-rows // self._panel)
         size = experts * panels * self._panel * (width * bits // 8 + 4 * width // group)
