@@ -38,7 +38,7 @@ def product(graph, weights, inputs):
 def test_any_shape_and_format(instructions, bits, seed):
     chance = np.random.default_rng(seed)
     width = [64, 128, 576, 896, 1536, 4096 + 4608][seed % 6]
-    rows, tokens, threads = (int(chance.integers(*span)) for span in ((1, 300), (4, 70), (1, 5)))
+    rows, tokens, threads = (int(chance.integers(*span)) for span in ((1, 300), (12, 70), (1, 5)))
     kind = Format[["F32", "F16", "BF16", "Q8_0", "Q5_0", "Q4_0", "MXFP4"][seed % 7]]
     stored, inputs = gguf.quantize(normal(seed, rows, width), kind), normal(99, tokens, width)
     graph = Graph(instructions, bits, threads)

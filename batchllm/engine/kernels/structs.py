@@ -73,6 +73,7 @@ class Matrix(Structure):
         ("width", c_int64),
         ("group", c_int64),
         ("bits", c_int64),
+        ("min_inputs", c_int64),  # fewer rows are faster on the file's weights
     )
 
 

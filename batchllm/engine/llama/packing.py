@@ -13,6 +13,7 @@ from batchllm.engine.kernels.structs import GROUPS, ROTATION, Matrix, Tensor
 from batchllm.engine.llama.graph import is_plain_weights, to_float, traits
 from batchllm.sizing import ALWAYS_16_BITS, MIB, KernelChoice
 
+_MANY_THREADS = 16  # servers with more have more memory channels too
 _SLAB = 64 * MIB  # NumPy asks for huge pages only for large arrays
 
 
@@ -45,6 +46,9 @@ class PackedWeights:
         panels = -(-rows // self._panel)
         size = experts * panels * self._panel * (width * bits // 8 + 4 * width // group)
         matrix = Matrix(self._allocate(size), experts, panels, rows, width, group, bits)
+        # A small batch waits for memory, and the more so if many threads read a larger copy.
+        extra_bytes = width * bits / 8 / weights.nb[1] - 1
+        matrix.min_inputs = max(experts, int(extra_bytes * min(self._threads, _MANY_THREADS)))
         widen, remaining = to_float(weights.type), iter(range(experts * panels))
 
         def work(_thread: int) -> None:

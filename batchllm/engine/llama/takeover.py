@@ -108,8 +108,8 @@ class Takeover:
         if not matrix or (matrix.experts > 1 and not is_mixture):
             return
         rows = node.ne[1] * node.ne[2] * node.ne[3]
-        if rows < matrix.experts:
-            return  # most experts would get a single token
+        if rows < matrix.min_inputs:
+            return
         # Queries, keys and values have the same inputs, and so have a feed-forward's two halves.
         needed = (self._serial(inputs), node.src[2], matrix.group, matrix.bits)
         prepares, self._quantized = needed != self._quantized, needed
