@@ -1,13 +1,20 @@
 """This machine's 8-bit peak: a loop of nothing but VNNI dot products, on every core at once.
 
-python benchmarks/peak.py
+    python benchmarks/peak.py [FIGURES.jsonl]
+
+With what `compare.py --json` wrote, it also gives batchllm's share of that on random Llama models.
 """
 
 import ctypes
+import json
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
 
 import llvmlite.binding as llvm
+from random_models import SHAPES, active_weights
 
 from batchllm.planning.cpu import read_cpu
 
@@ -57,5 +64,26 @@ def peak() -> float:
     return cpu.threads * ROUNDS * SUMS * bits / 8 * 2 / min(seconds() for _ in range(3))
 
 
+def operations(model: str, ours: dict) -> float:
+    """A second, in the products with the weights. Only outputs pass the last feed-forward."""
+    _, name, *layers = model.split(":")
+    shape = replace(SHAPES[name], layers=int(layers[0])) if layers else SHAPES[name]
+    for_outputs = (shape.vocabulary + 3 * shape.hidden) * shape.width
+    tokens = ours["computed_tokens_per_second"] - ours["loaded_rate"]  # an answer's last is not run
+    outputs = ours["loaded_rate"] * ours["output_tokens"] / ours["rows"]
+    return 2 * (tokens * (active_weights(shape) - for_outputs) + outputs * for_outputs)
+
+
+def main() -> None:
+    most = peak()
+    print(f"{most / 1e9:,.0f} billion 8-bit operations a second")
+    for line in Path(sys.argv[1]).read_text().splitlines() if sys.argv[1:] else []:
+        result = json.loads(line)
+        if result["model"].startswith("random:llama"):
+            reached = operations(result["model"], result["contenders"]["batchllm"])
+            case = f"{result['model']}, {result['workload']}"
+            print(f"{case}: {reached / 1e9:,.0f} billion, {reached / most:.0%}")
+
+
 if __name__ == "__main__":
-    print(f"{peak() / 1e9:,.0f} billion 8-bit operations a second")
+    main()

@@ -32,6 +32,7 @@ def test_the_plan_names_the_kernels_and_a_ten_row_job_packs_nothing(project, smo
 def test_runs_repeat_exactly_stay_within_the_plan_and_resume_under_ggml(project, smol):
     project.set(models=smol, max_tokens=16, logprobs=0, resources={"workers": 1})
     project.write(prompts(100))
+    plan = plan_of(project)
     process, peak = project.start("run", "--quiet"), 0
     while process.poll() is None:
         try:
@@ -40,7 +41,7 @@ def test_runs_repeat_exactly_stay_within_the_plan_and_resume_under_ggml(project,
         except psutil.Error:
             continue
     assert process.communicate()[1] == "" and process.returncode == 0
-    plan, first = project.history()[0]["models"][0]["plan"], project.column("logprobs")
+    first = project.column("logprobs")
     assert plan["kernels"]["bits"] and 0.7 < peak / plan["memory"][0]["total"] < 1.15
     assert "Nothing to compute" in project.cli("run", "--set", "resources.kernels=ggml").stderr
     project.set(output="again").output = project.folder / "again"
@@ -52,7 +53,7 @@ def test_a_compiler_that_fails_costs_only_speed(project):
     project.env["BATCHLLM_CACHE"] = str(project.folder / "cache")
     project.write(prompts(20)).inject(ANY_JOB_REPAYS + "import sys; sys.modules['numba'] = None")
     assert "could not compile the CPU kernels" in project.cli().stderr
-    assert project.history()[0]["models"][0]["plan"]["kernels"] == "ggml"
+    assert project.history()[0]["models"][0]["plan"]["reasons"][-1].startswith("ggml's")
     assert project.column("error") == [None] * 20
 
 
