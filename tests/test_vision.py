@@ -9,13 +9,15 @@ import PIL.Image
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from ggml_graphs import WITH_PRODUCTS, needs_products
 from huggingface_hub import snapshot_download
 from in_process import answer_all, engine_for, request
 from llama_source import CACHE, llama_source
 from project import ROOT, Project
 
 import batchllm
-from batchllm.engine.llama import attention_race
+from batchllm.engine.llama.takeover import Takeover
+from batchllm.planning.kernels import with_products
 from batchllm.records import Extras, Image, ModelFiles, Settings
 
 pytestmark = pytest.mark.vision
@@ -98,19 +100,23 @@ def test_the_plan_allows_for_the_projector(example, smolvlm):
     assert weights > sum(tensor.n_bytes for tensor in tensors)
 
 
-def test_our_attention_in_the_encoder_agrees_with_ggmls(smolvlm, monkeypatch):
+@needs_products
+def test_our_kernels_in_the_encoder_agree_with_ggmls(smolvlm, monkeypatch):
     path = EXAMPLE / "red.png"
     image = Image(str(path), hashlib.sha256(path.read_bytes()).hexdigest())
     asked = request("What colour is it?")._replace(extras=Extras(images=(image,)))
     files, settings = ModelFiles(*smolvlm.values()), Settings(max_tokens=3, logprobs=0)
-    plan, shapes = attention_race.plan_attention, []
+    take, tokens = Takeover._take, set()
 
-    def logprobs(planner):
-        monkeypatch.setattr(attention_race, "plan_attention", planner)
-        engine = engine_for(files, settings, batch=512, kv_type="f16", threads=2)
+    def noting(self, node, own, kernel, *others):
+        tokens.add((kernel == self._code.attend, node.ne[1] * node.ne[2] // 1024))
+        take(self, node, own, kernel, *others)
+
+    def logprobs(kernels):
+        engine = engine_for(files, settings, batch=512, kv_type="f16", threads=2, kernels=kernels)
         return [entry["logprob"] for entry in answer_all(engine, [asked])[0].logprobs]
 
-    monkeypatch.setattr(attention_race, "WORTH_IT", float("inf"))
-    ours = logprobs(lambda *arguments: shapes.append(arguments[1]) or plan(*arguments))
-    assert ours == pytest.approx(logprobs(lambda *_: None), abs=0.1)
-    assert any(shape.tokens == shape.cells == 1024 for shape in shapes)
+    monkeypatch.setattr(Takeover, "_take", noting)
+    ours = logprobs(with_products(WITH_PRODUCTS[0], "Q8_0", embeds=False))
+    assert ours == pytest.approx(logprobs(None), abs=0.1)
+    assert {(True, 12), (False, 1)} <= tokens  # 1,024 patches, in 12 heads and in the products

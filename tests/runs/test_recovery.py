@@ -9,6 +9,7 @@ import chaos
 import psutil
 import pytest
 from faults import IN_A_STEP, SLOW
+from ggml_graphs import needs_products
 from project import is_gone, prompts, wait_for
 
 import batchllm
@@ -171,12 +172,12 @@ def test_random_faults_lose_and_double_nothing(tmp_path, tiny):
     assert chaos.run(tmp_path, tiny, faults=12, seed=1).total() >= 12
 
 
-@pytest.mark.parametrize("function", ["_race", "Tensor.floats"])
-def test_an_error_inside_a_matrix_product_gives_no_answer(project, function):
+@needs_products
+def test_an_error_in_handing_over_a_product_gives_no_answer(project):
     project.write(prompts(1)).inject(
-        "import sys\nif 'child_main' in sys.orig_argv[-1]:\n"
-        "    from batchllm.engine.llama import products\n"
-        f"    products._race = lambda *_: True\n    products.{function} = lambda *_: 1 / 0\n"
+        "import batchllm.planning.kernels as k, batchllm.engine.kernels.buffers as b\n"
+        "k._repays, fit = lambda plan: True, b.Buffers.fit_product\n"
+        "b.Buffers.fit_product = lambda *a: fit(*a) if a[2] <= 2 else 1 / 0  # after the warm-up\n"
     )
     project.cli(code=3)
     assert project.column("finish_reason") == ["error"]
