@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Format
 
-from batchllm.engine.kernels.instructions import INSTRUCTION_SETS
 from batchllm.engine.kernels.structs import Tensor
 from batchllm.engine.llama import library
 from batchllm.engine.llama.graph import operation
 from batchllm.engine.llama.library import ggml
 from batchllm.engine.llama.takeover import Takeover
+from batchllm.instructions import INSTRUCTION_SETS
 from batchllm.planning.cpu import read_cpu
 from batchllm.runner.kernel_cache import kernel_code
 from batchllm.sizing import KernelChoice
@@ -32,7 +32,7 @@ class Graph:
         library.start()
         self._context = ggml("ggml_init", c_void_p, _InitParams)(_InitParams(1 << 20, None, True))
         choice = KernelChoice(instructions, bits, bits)
-        self._takeover = Takeover(kernel_code(instructions), choice, threads)
+        self.takeover = Takeover(kernel_code(instructions), choice, threads)
         self._threads, self._arrays = threads, []
 
     def _own(self, array):
@@ -71,7 +71,7 @@ class Graph:
             result = self._own(np.full(np.prod(node.ne), 77, np.float32)).reshape(node.ne[::-1])
             node.data = result.ctypes.data
             ggml("ggml_build_forward_expand", None, c_void_p, c_void_p)(graph, address)
-            self._takeover._look_at(address)
+            self.takeover._look_at(address)
             results.append(result if node.op == operation("CUSTOM") else None)
         device = ggml("ggml_backend_dev_by_type", c_void_p, c_int)(0)
         backend = ggml("ggml_backend_dev_init", c_void_p, c_void_p, c_char_p)(device, None)

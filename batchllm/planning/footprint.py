@@ -11,8 +11,9 @@ CELL_STEP = 256  # llama.cpp rounds the cache up to this
 GPU_CONTEXT = 1100 * MIB  # for each process: CUDA's context, and the pool and graphs that grow
 _GPU_HOST = 450 * MIB  # the same libraries' share of RAM
 _RUNTIME = 36 * MIB  # graphs, work buffers, queued requests and answers
-_KERNEL_CODE, _KERNEL_SCRATCH = 24 * MIB, 4 * MIB  # LLVM, which loads them; and for each thread
-_WITH_SCALES = 1.04  # 4 bytes for every 64 to 256 packed weights
+_KERNEL_CODE, _KERNEL_SCRATCH = 40 * MIB, 2 * MIB  # LLVM, which loads them; and for each thread
+_SCORES_PER_CELL = 128  # bytes for each thread, with 32 heads
+_WITH_SCALES = 1.04  # on average: 4 bytes for every 64 to 256 packed weights
 # Answers are mostly far shorter than `max_tokens`. If not, fewer run at once, and none is lost.
 USUAL_ANSWER = 192
 _SLACK = 1.1  # rows differ from the mean
@@ -78,9 +79,12 @@ def _packed(needs: ModelNeeds, worker: WorkerPlan) -> int:
 
 
 def _kernel_buffers(needs: ModelNeeds, worker: WorkerPlan) -> int:
-    """A product's inputs as integers, and what attention lists and keeps."""
-    inputs = needs.compute_per_token * worker.batch_tokens // 8
-    return _KERNEL_CODE + inputs + _KERNEL_SCRATCH * worker.threads if worker.kernels else 0
+    if not worker.kernels:
+        return 0
+    integer_inputs = needs.compute_per_token * worker.batch_tokens // 8
+    cell_lists = _mask(needs, worker)  # for long rows, they are about as large
+    scratch = _KERNEL_SCRATCH + _SCORES_PER_CELL * worker.kv_tokens
+    return _KERNEL_CODE + integer_inputs + cell_lists + scratch * worker.threads
 
 
 def ram_usage(needs: ModelNeeds, worker: WorkerPlan) -> Usage:

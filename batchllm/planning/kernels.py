@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 
-from batchllm.planning.plan import Plan
-from batchllm.sizing import MIB, KernelChoice, ModelNeeds
+from batchllm.instructions import INSTRUCTION_SETS
+from batchllm.planning.plan import Plan, Problem
+from batchllm.sizing import MIB, KernelChoice
 
-_INSTRUCTIONS = ("AVX512_VNNI", "AVX512", "AVX_VNNI", "AVX2", "NEON")  # the fastest first
 # Without VNNI the inputs of an 8-bit product have 7 bits, which only such coarse weights drown out.
 _COARSE_FORMATS = ("Q2_", "Q3_", "Q4_", "IQ", "MXFP4")
+_CACHES_READ_AS_F16 = ("f16", "f32")
 _TOKENS_TO_REPAY_PACKING = 256  # for each worker; both costs grow with the model
 _SAVED_SECONDS = 5e-12  # of one thread, for each token and weight
 # A job of a few rows is often a first try, so it must also repay compiling, which happens once.
@@ -18,7 +19,7 @@ _COMPILER_RAM = 384 * MIB
 def kernel_options(plan: Plan) -> Iterator[tuple[KernelChoice | None, str]]:
     """For a plan with ggml's kernels: the choices from best to worst, each with its reason."""
     problem = plan.problem
-    machine, needs = problem.machine, problem.needs
+    machine = problem.machine
     instructions = best_instructions(machine.cpu.features)
     if problem.wishes.kernels == "ggml":
         why = "as `resources` asks"
@@ -27,30 +28,32 @@ def kernel_options(plan: Plan) -> Iterator[tuple[KernelChoice | None, str]]:
     elif not _repays(plan):
         why = "the job is too small to repay ours"
     else:
-        why = "ours would cost too much memory"
+        why = "none of ours fits the memory and the `kv_type`"
         if machine.ram.free >= _COMPILER_RAM:
-            yield from _our_options(instructions, needs)
+            yield from _our_options(instructions, problem)
     yield None, f"ggml's kernels: {why}"
 
 
-def _our_options(instructions: str, needs: ModelNeeds) -> Iterator[tuple[KernelChoice, str]]:
+def _our_options(instructions: str, problem: Problem) -> Iterator[tuple[KernelChoice, str]]:
     ours, off = f"our kernels for {instructions}", "(`kernels: ggml` turns this off)"
-    if instructions == "NEON":
-        yield KernelChoice(instructions), f"{ours}: attention only, and ggml's products {off}"
-        return
-    choice = with_products(instructions, needs.weight_format, bool(needs.embedding_width))
-    bits = choice.bits if needs.is_quantized else choice.float_bits
-    yield choice, f"{ours}: {bits}-bit products and attention {off}"
-    yield KernelChoice(instructions), f"{ours}: attention only, as packed weights do not fit {off}"
+    needs, attends = problem.needs, problem.wishes.kv_type in _CACHES_READ_AS_F16
+    why = "ggml's products suit this CPU"
+    if INSTRUCTION_SETS[instructions].tile:
+        choice = with_products(instructions, needs.weight_format, bool(needs.embedding_width))
+        bits = choice.bits if needs.is_quantized else choice.float_bits
+        yield choice, f"{ours}: {bits}-bit products{' and attention' if attends else ''} {off}"
+        why = "packed weights do not fit"
+    if attends:
+        yield KernelChoice(instructions), f"{ours}: attention only, as {why} {off}"
 
 
 def best_instructions(features: frozenset[str]) -> str | None:
-    return next((name for name in _INSTRUCTIONS if name in features), None)
+    return next((name for name in INSTRUCTION_SETS if name in features), None)
 
 
 def with_products(instructions: str, weight_format: str, embeds: bool) -> KernelChoice:
     """benchmarks/quality.py holds these widths to the quality gate."""
-    if "VNNI" not in instructions:
+    if not INSTRUCTION_SETS[instructions].has_vnni:
         is_coarse = weight_format.startswith(_COARSE_FORMATS)
         return KernelChoice(instructions, 8 if is_coarse else 16, 16)
     # Whoever generates from unquantized weights wants their precision.

@@ -169,7 +169,7 @@ class Answering:
             try:
                 assignment = groups.as_planned(group, progress.plan, self.log_path)
             except ModelError as error:
-                log.warning(f"{error} Going on with the weights as they are, which is slower.")
+                log.warning(f"{error} Going on with the weights as they are, in llama.cpp alone.")
                 plain = {"weights": "file", "kernels": "ggml"}
                 self._resources = self._resources.model_copy(update=plain)
                 progress.plan = self.plan(group, sample, slot_cap)

@@ -109,3 +109,10 @@ def test_other_kinds_are_left_to_ggml(instructions):
     in_f32 = [each.astype(np.float32) for each in heads]
     nodes = attention(graph, heads, None, soft_cap=50.0), attention(graph, in_f32, None)
     assert graph.compute(*nodes) == [None, None]
+
+
+@every_set
+def test_shared_cells_take_no_room_in_the_tokens_own_lists(instructions):
+    graph, heads = Graph(instructions), random_heads(np.random.default_rng(0), 256, 2000, 32, 1, 1)
+    graph.compute(attention(graph, heads, None))
+    assert 0 < max(lists.used for lists, _ in graph.takeover._buffers._lists) < 256 * 2000 / 2

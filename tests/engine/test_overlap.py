@@ -60,7 +60,6 @@ def test_a_sampled_row_has_its_mask_before_its_logits(tiny, monkeypatch, in_flig
     ],
 )
 def test_threads_change_no_answer(tiny, monkeypatch, keys):
-    monkeypatch.setattr("batchllm.runner.worker.blas_for", lambda *_, **__: None)  # it races
     sizes = {"settings": Settings(max_tokens=12, **keys), "slots": 64, "cells": 4096, "batch": 512}
     alone = answer_all(engine_for(tiny, **sizes), PROMPTS)
     engine, scan, threads = engine_for(tiny, threads=4, **sizes), loop._scan, set()

@@ -77,18 +77,19 @@ def test_a_row_depends_on_neither_its_neighbours_nor_the_threads(instructions):
 
 @every_set
 @pytest.mark.parametrize("threads", [1, 3])
-@pytest.mark.parametrize("input_rows", [1, 2], ids=["up", "down"])
+@pytest.mark.parametrize("input_rows", [1, 2, 4])
 def test_each_token_gets_its_own_experts(instructions, threads, input_rows):
     weights, inputs = normal(1, 5, 70, 128), normal(2, 33, input_rows, 128)
     chance = np.random.default_rng(3)
-    chosen = np.array([chance.choice([0, 1, 3, 4], 2, False) for _ in range(33)], np.int32)
+    chosen = np.array([chance.choice([-1, 0, 1, 3, 4], 4, False) for _ in range(33)], np.int32)
     graph = Graph(instructions, 8, threads)
     sources = (
         graph.weights(weights, Format.F32, weights.shape),
         *map(graph.tensor, (inputs, chosen)),
     )
     (found,) = graph.compute(graph.node("ggml_mul_mat_id", *sources))
-    expected = (weights[chosen] @ inputs[..., None])[..., 0]
+    repeated = np.tile(inputs, (1, 4 // input_rows, 1))
+    expected = (weights[chosen] @ repeated[..., None])[..., 0] * (chosen >= 0)[..., None]
     assert error(found, expected) < allowed_error(instructions, 8)
 
 

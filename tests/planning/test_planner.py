@@ -106,6 +106,7 @@ def test_where_ggml_keeps_the_arithmetic():
         assert made.reasons[-1].startswith("ggml's kernels") and why in made.reasons[-1]
         assert not any(worker.kernels for worker in made.workers)
     assert not plan(machine(79), needs).workers[0].kernels
+    assert "attention" not in plan(host, needs, kv_type="q8_0").reasons[-1]
     assert plan(host, needs, replace(ten_rows, requests=100)).workers[0].kernels
     assert plan(host, packable(4.6), ten_rows).workers[0].kernels  # a minute of ggml's time
 

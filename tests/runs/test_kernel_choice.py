@@ -57,6 +57,13 @@ def test_a_compiler_that_fails_costs_only_speed(project):
     assert project.column("error") == [None] * 20
 
 
+def test_kernels_that_cannot_be_loaded_name_the_way_out(project):
+    kernel_cache.kernel_code(WITH_PRODUCTS[0])
+    broken = "import sys; sys.modules['llvmlite.binding'] = None"
+    project.write(prompts(2)).inject(ANY_JOB_REPAYS + broken)
+    assert "kernels: ggml" in project.cli(code=2).stderr
+
+
 def test_only_a_whole_file_of_ones_own_is_run(tmp_path, monkeypatch):
     codes = (b"code %d" % number for number in range(9))
     monkeypatch.setattr(kernel_cache, "compile_kernels", lambda _: next(codes))

@@ -4,11 +4,11 @@ Scores are kept as powers of two. Between the passes, the output holds sums that
 divided, and the team's `softmax` each query's largest score and the sum of its weights.
 """
 
-from batchllm.engine.kernels.cell_lists import KEYS, clear, list_block, sizes_of
+from batchllm.engine.kernels.cell_lists import clear, list_block, sizes_of
 from batchllm.engine.kernels.own_attention import attend_to_own
 from batchllm.engine.kernels.shared_attention import attend_to_shared
+from batchllm.engine.kernels.structs import KEYS, PARAMETERS
 from batchllm.engine.kernels.teamwork import (
-    PARAMETERS,
     claim,
     meet,
     parameters_at,

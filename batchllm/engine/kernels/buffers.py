@@ -14,8 +14,9 @@ from batchllm.engine.kernels.structs import (
     Team,
     Tensor,
 )
+from batchllm.instructions import InstructionSet
 
-_ALIGNMENT = _WIDEST_PANEL = 64
+_ALIGNMENT = 64
 
 
 def aligned(array: NDArray[np.uint8]) -> int:
@@ -53,27 +54,29 @@ class Buffers:
         each = self.team.scratch_each = max(self.team.scratch_each, size + -size % _ALIGNMENT)
         self.team.scratch = self._scratch.at_least(each * self._threads)
 
-    def fit_product(self, matrix: Matrix, rows: int, tile: int) -> None:
-        padded = rows + matrix.experts * tile
-        groups = matrix.width // matrix.group
-        self.team.inputs = self._inputs.at_least(
-            padded * (matrix.width * matrix.bits // 8 + 8 * groups)
-        )
-        self._fit_scratch(4 * (tile * _WIDEST_PANEL + 2 * matrix.experts + 2 + padded))
+    def fit_product(self, matrix: Matrix, rows: int, target: InstructionSet) -> None:
+        """As products.py lays them out."""
+        padded_rows = rows + matrix.experts * target.tile
+        scales_and_sums = 8 * matrix.width // matrix.group
+        each_row = matrix.width * matrix.bits // 8 + scales_and_sums
+        self.team.inputs = self._inputs.at_least(padded_rows * each_row)
+        results, by_expert = target.tile * target.panel, 2 * (matrix.experts + 1)
+        self._fit_scratch(4 * (results + by_expert + padded_rows))
 
-    def fit_attention(self, queries: Tensor, keys: Tensor, columns: int, turn: int) -> None:
+    def fit_attention(self, queries: Tensor, keys: Tensor, columns: int, which: int) -> None:
         """`columns` is the most cells that a token can see."""
         width, tokens, heads = queries.ne[0], queries.ne[1] * queries.ne[3], queries.ne[2]
         cells, kv_heads = keys.ne[1:3]
         blocks = -(-tokens // (BLOCK_ROWS // (heads // kv_heads)))
-        lists, buffer = self._lists[turn]
-        lists.data = buffer.at_least(tokens * (40 + 4 * columns) + blocks * 16 * cells)
+        lists, buffer = self._lists[which]
+        entries, own, shared = 32 * tokens, 4 * tokens * (columns + 1), 16 * blocks * cells
+        lists.data = buffer.at_least(entries + own + shared)
         self.team.softmax = self._softmax.at_least(8 * tokens * heads)
-        padded_heads = heads + kv_heads * (QUAD - 1)
+        # The scratch space of list_block, attend_to_shared and attend_to_own.
         for_listing = 8 * (cells + BLOCK_ROWS)
         for_a_block = 4 * ((2 * width + CHUNK_CELLS + 2) * BLOCK_ROWS + CHUNK_CELLS * width)
-        for_a_token = 4 * padded_heads * (2 * width + columns + QUAD)
+        for_a_token = 4 * (heads + kv_heads * (QUAD - 1)) * (2 * width + columns + QUAD)
         self._fit_scratch(max(for_listing, for_a_block, for_a_token))
 
-    def cell_lists(self, turn: int) -> int:
-        return ctypes.addressof(self._lists[turn][0])
+    def cell_lists(self, which: int) -> int:
+        return ctypes.addressof(self._lists[which][0])

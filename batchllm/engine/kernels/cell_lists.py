@@ -8,11 +8,18 @@ import numpy as np
 
 from batchllm.engine.kernels.extension import TARGET, Pointer, Record, kernel, pointer, reader
 from batchllm.engine.kernels.simd import bit_count, lowest_bit
-from batchllm.engine.kernels.structs import BLOCK_ROWS, QUAD, CellLists
+from batchllm.engine.kernels.structs import (
+    BLOCK_ROWS,
+    KEYS,
+    MASK,
+    MASK_CELLS,
+    QUAD,
+    QUERIES,
+    CellLists,
+)
 from batchllm.engine.kernels.teamwork import fetch_and_add, tensor_at
 
 lists_at = reader(CellLists)
-QUERIES, KEYS, VALUES, MASK, SINKS, _MASK_CELLS = range(6)
 REGISTER = TARGET.register
 _QUADS_FOR_A_BLOCK = 8  # that many, one by one, cost as much for a cell as a whole block
 _USED = CellLists.used.offset
@@ -64,7 +71,8 @@ def list_block(node: Record, lists: int, first: int, scratch: int) -> None:
         viewers[cell] = 0
     lengths = viewers + keys.ne[1]
     for token in range(count):
-        lengths[token] = _mark(node, first + token, viewers, 1 << token)
+        lengths[token] = 0
+        _mark(node, first + token, viewers, 1 << token)
 
     quads = -(-per_head // QUAD)
     many = max(2, _QUADS_FOR_A_BLOCK // quads)
@@ -72,7 +80,13 @@ def list_block(node: Record, lists: int, first: int, scratch: int) -> None:
         many = 1  # a token's own cells are read in whole registers
     shared = 0
     for cell in range(keys.ne[1]):
-        shared += bit_count(viewers[cell]) >= many
+        left = viewers[cell]
+        if bit_count(left) >= many:
+            shared += 1
+            continue
+        while left:
+            lengths[lowest_bit(left)] += 1
+            left &= left - 1
     _entry(lists, first)[2] = _allocate(lists, 2 * shared)
     _entry(lists, first)[3] = shared
     for token in range(count):
@@ -98,25 +112,21 @@ def list_block(node: Record, lists: int, first: int, scratch: int) -> None:
 
 
 @kernel
-def _mark(node: Record, token: int, viewers: Pointer, bit: int) -> int:
-    """Set the bit of each cell that a token sees, and count those."""
+def _mark(node: Record, token: int, viewers: Pointer, bit: int) -> None:
+    """Set the bit of each cell that a token sees."""
     if not node.src[MASK]:
-        cells = tensor_at(node.src[KEYS]).ne[1]
-        for cell in range(cells):
+        for cell in range(tensor_at(node.src[KEYS]).ne[1]):
             viewers[cell] |= bit
-        return int(cells)
-    mask, seen = tensor_at(node.src[MASK]), 0
+        return
+    mask = tensor_at(node.src[MASK])
     hidden = pointer(mask.data, np.uint16) + token * mask.ne[0]
-    if not node.src[_MASK_CELLS]:
+    if not node.src[MASK_CELLS]:
         for cell in range(mask.ne[0]):
             viewers[cell] |= 0 if hidden[cell] else bit
-            seen += not hidden[cell]
-        return seen
+        return
     # Each slice of the batch has a list of the cells behind the mask's columns, padded with -1.
-    behind = pointer(tensor_at(node.src[_MASK_CELLS]).data, np.int32)
+    behind = pointer(tensor_at(node.src[MASK_CELLS]).data, np.int32)
     behind = behind + token // mask.ne[1] * mask.ne[0]
     for column in range(mask.ne[0]):
         if not hidden[column] and behind[column] >= 0:
             viewers[behind[column]] |= bit
-            seen += 1
-    return seen

@@ -1,8 +1,7 @@
-"""The process that compiles the kernels. Its arguments are an instruction set and a file."""
+"""The process that compiles the kernels. It gets an instruction set and a file descriptor."""
 
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -49,4 +48,5 @@ def main() -> None:
     # Workers lack Numba's runtime, which anything that can raise an exception would call.
     if needed := [each.name for each in module.functions if each.name.startswith("numba_")]:
         raise RuntimeError(f"the kernels call {needed}")
-    Path(sys.argv[2]).write_bytes(machine.emit_object(module))
+    with open(int(sys.argv[2]), "wb") as file:
+        file.write(machine.emit_object(module))

@@ -12,7 +12,7 @@ from numba import from_dtype, njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from batchllm.engine.kernels.instructions import INSTRUCTION_SETS
+from batchllm.instructions import INSTRUCTION_SETS
 
 # Only the compiler's process imports this, and its first argument names the instruction set.
 TARGET = INSTRUCTION_SETS[sys.argv[1]]

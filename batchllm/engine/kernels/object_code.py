@@ -7,16 +7,20 @@ import sys
 import tempfile
 from ctypes import CFUNCTYPE, c_int64
 from functools import cache
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
-from batchllm.engine.kernels.instructions import INSTRUCTION_SETS
 from batchllm.errors import ModelError
+from batchllm.instructions import INSTRUCTION_SETS
 
 
 def fingerprint() -> str:
     """Changes whenever the machine code might."""
-    digest = hashlib.sha256(f"{version('numba')} {version('llvmlite')}".encode())
+    try:
+        versions = f"{version('numba')} {version('llvmlite')}"
+    except PackageNotFoundError as error:
+        raise ModelError(f"The CPU kernels need {error.name}: run `pip install numba`.") from error
+    digest = hashlib.sha256(f"{versions} {INSTRUCTION_SETS}".encode())
     for source in sorted(Path(__file__).parent.glob("*.py")):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:16]
@@ -31,14 +35,16 @@ def compile_kernels(instructions: str) -> bytes:
     start = (
         f"import sys; sys.path.append({root!r}); from {__package__}.compiler import main; main()"
     )
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "kernels.o")
-        command = [sys.executable, "-P", "-c", start, instructions, str(path)]
-        done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+    with tempfile.TemporaryFile() as file:  # it has no name, so a kill leaves nothing behind
+        command = [sys.executable, "-P", "-c", start, instructions, str(file.fileno())]
+        done = subprocess.run(
+            command, env=env, pass_fds=[file.fileno()], capture_output=True, text=True, check=False
+        )
         if done.returncode:
             cause = (done.stderr.strip().splitlines() or [f"exit code {done.returncode}"])[-1]
             raise ModelError(f"Numba could not compile the CPU kernels ({cause}).")
-        return path.read_bytes()
+        file.seek(0)
+        return file.read()
 
 
 class Loaded:
@@ -59,4 +65,12 @@ class Loaded:
         self.pack_panel = CFUNCTYPE(None, c_int64, c_int64, c_int64)(address("pack_panel"))
 
 
-loaded = cache(Loaded)
+@cache
+def loaded(code: bytes) -> Loaded:
+    try:
+        return Loaded(code)
+    except (ImportError, OSError, RuntimeError) as error:
+        raise ModelError(
+            f"llvmlite cannot load the CPU kernels ({error}). Install it again, or set "
+            "`resources: {kernels: ggml}`."
+        ) from error

@@ -7,9 +7,6 @@ scores holds a few cells for a quad: up to four queries of one KV head.
 import numpy as np
 
 from batchllm.engine.kernels.cell_lists import (
-    KEYS,
-    SINKS,
-    VALUES,
     own_cells,
     shared_cells,
     sizes_of,
@@ -27,7 +24,12 @@ from batchllm.engine.kernels.simd import (
     sums_of_runs,
     where,
 )
-from batchllm.engine.kernels.structs import QUAD
+from batchllm.engine.kernels.structs import (
+    KEYS,
+    QUAD,
+    SINKS,
+    VALUES,
+)
 from batchllm.engine.kernels.teamwork import tensor_at
 
 LANES = TARGET.register
@@ -82,7 +84,7 @@ def _attend(
         queries[at] = 0
     for head in range(node.ne[1]):
         query = query_at(node, token, head)
-        row = head // per_head * quads_per_head * QUAD + head % per_head
+        row = _row_of(head, per_head)
         for at in range(width):
             queries[row * width + at] = query[at] * parameters.scale
 
@@ -117,9 +119,16 @@ def _attend(
                 )
 
     for head in range(node.ne[1]):
-        row = head // per_head * quads_per_head * QUAD + head % per_head
+        row = _row_of(head, per_head)
         for at in range(width):
             output[head * width + at] += mixed[row * width + at]
+
+
+@kernel
+def _row_of(head: int, per_head: int) -> int:
+    """A query's place, once each KV head's are padded to whole quads."""
+    kv_head, rank = divmod(head, per_head)
+    return kv_head * (per_head + -per_head % QUAD) + rank
 
 
 @kernel
@@ -132,7 +141,10 @@ def _locate(
     here: Pointer,
     coming: Pointer,
 ) -> None:
-    """The addresses of a round's cells, and of those to prefetch. The last cell fills up."""
+    """The addresses of a round's cells, padded with the last one, and of those to prefetch.
+
+    Near the end of the list, these are the first cells of the cache that is read next.
+    """
     for place in range(_CELLS):
         index = number * _CELLS + place
         here[place] = cache.data + cells[min(index, count - 1)] * cache.nb[1]

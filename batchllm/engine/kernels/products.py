@@ -5,8 +5,10 @@ import numpy as np
 from batchllm.engine.kernels.extension import LINE, TARGET, Pointer, Record, kernel, pointer, stack
 from batchllm.engine.kernels.quantizing import LARGEST_INPUT_8, matrix_at, quantize_group, words_of
 from batchllm.engine.kernels.simd import as_floats, dot, load, prefetch, splat, store
-from batchllm.engine.kernels.teamwork import (
+from batchllm.engine.kernels.structs import (
     PARAMETERS,
+)
+from batchllm.engine.kernels.teamwork import (
     claim,
     meet,
     parameters_at,
@@ -36,6 +38,8 @@ def multiply(address: int, thread: int, threads: int, team: int) -> None:
         tiles = first_tiles[matrix.experts]
         for tile in range(tiles * thread // threads, tiles * (thread + 1) // threads):
             _quantize_tile(node, matrix, rows, tile, inputs)
+    if thread == 0:
+        _zero_skipped_rows(node)
     meet(team, threads)
 
     # A task is a panel, or a part of its tiles if there are too few panels to go round.
@@ -63,7 +67,9 @@ def _sort_by_expert(node: Record, experts: int, first_tiles: Pointer, rows: Poin
     for expert in range(experts):
         places[expert] = 0
     for row in range(count):
-        places[_expert_of(node, row)] += 1
+        expert = _expert_of(node, row)
+        if expert >= 0:
+            places[expert] += 1
     first_tiles[0] = 0
     for expert in range(experts):
         first_tiles[expert + 1] = first_tiles[expert] + (places[expert] + TILE - 1) // TILE
@@ -72,12 +78,22 @@ def _sort_by_expert(node: Record, experts: int, first_tiles: Pointer, rows: Poin
         rows[place] = _PADDING
     for row in range(count):
         expert = _expert_of(node, row)
-        rows[places[expert]] = row
-        places[expert] += 1
+        if expert >= 0:
+            rows[places[expert]] = row
+            places[expert] += 1
+
+
+@kernel
+def _zero_skipped_rows(node: Record) -> None:
+    for row in range(node.ne[1] * node.ne[2]):
+        if _expert_of(node, row) < 0:
+            for at in range(row * node.ne[0], (row + 1) * node.ne[0]):
+                pointer(node.data, np.float32)[at] = 0
 
 
 @kernel
 def _expert_of(node: Record, row: int) -> int:
+    """-1 for a row that is skipped."""
     if not node.src[2]:
         return 0
     chosen = tensor_at(node.src[2])
@@ -94,8 +110,9 @@ def _quantize_tile(node: Record, matrix: Record, rows: Pointer, tile: int, input
         row = rows[tile * TILE + place]
         if row == _PADDING:
             row = rows[tile * TILE]
-        # All of a token's experts may read the same row.
-        floats = pointer(source.data, np.float32) + row * source.ne[1] // node.ne[1] * matrix.width
+        token, rank = divmod(row, node.ne[1])
+        source_row = token * source.ne[1] + rank % source.ne[1]  # a token's experts may share one
+        floats = pointer(source.data, np.float32) + source_row * matrix.width
         for group in range(groups):
             target = inputs + ((tile * groups + group) * TILE + place) * (words + 2)
             at = floats + group * matrix.group

@@ -16,7 +16,6 @@ from batchllm.engine.kernels.extension import (
     stack,
 )
 from batchllm.engine.kernels.simd import (
-    HAS_VNNI,
     hadamard,
     integer_sum,
     largest_magnitude,
@@ -29,7 +28,7 @@ from batchllm.engine.kernels.structs import GROUPS, ROTATION, Matrix
 
 PANEL = TARGET.panel
 matrix_at = reader(Matrix)
-LARGEST_INPUT_8 = 127 if HAS_VNNI else 63  # see `dot`
+LARGEST_INPUT_8 = 127 if TARGET.has_vnni else 63  # see `dot`
 _LONGEST_GROUP = max(GROUPS)
 _LARGEST_16 = 1900  # a group's sum must fit 32 bits
 _EVERY_BYTE_128 = np.int32(-0x7F7F7F80)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from batchllm.engine.kernels.cell_lists import KEYS, QUERIES, VALUES, shared_cells, sizes_of
+from batchllm.engine.kernels.cell_lists import shared_cells, sizes_of
 from batchllm.engine.kernels.extension import LINE, TARGET, Pointer, Record, kernel, pointer, stack
 from batchllm.engine.kernels.simd import (
     larger,
@@ -15,7 +15,13 @@ from batchllm.engine.kernels.simd import (
     store,
     where,
 )
-from batchllm.engine.kernels.structs import BLOCK_ROWS, CHUNK_CELLS
+from batchllm.engine.kernels.structs import (
+    BLOCK_ROWS,
+    CHUNK_CELLS,
+    KEYS,
+    QUERIES,
+    VALUES,
+)
 from batchllm.engine.kernels.teamwork import tensor_at
 
 LANES = TARGET.panel
@@ -120,7 +126,7 @@ def _fetch_values(
             floats = load_halves(source + at, _STEP)
             store(fetched + (cell * width + at), floats)
             sums_of_cell += floats
-        sums += sums_of_cell
+        sums += sums_of_cell  # once a cell, as each addition waits for the one before
     if largest_magnitude(sums) < np.inf:
         return
     for at in range(length * width):

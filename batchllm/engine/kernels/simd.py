@@ -7,8 +7,6 @@ from numba import types
 
 from batchllm.engine.kernels.extension import I32, I64, TARGET, VectorType, call, instruction
 
-HAS_VNNI = "vnni" in TARGET.features
-
 
 def _first(kind: Any, *_: Any) -> Any:
     return kind
@@ -147,7 +145,7 @@ def _dot(builder: Any, bits: int, sums: Any, left: Any, right: Any) -> Any:
     """For one register."""
     width = 32 * TARGET.register
     family = "llvm.x86.avx512" if width == 512 else "llvm.x86.avx2"
-    if HAS_VNNI:
+    if TARGET.has_vnni:
         name = "vpdpbusd" if bits == 8 else "vpdpwssd"
         return call(builder, f"llvm.x86.avx512.{name}.{width}", sums.type, sums, left, right)
     suffix = ".512" if width == 512 else ""

@@ -10,6 +10,8 @@ GROUPS = (256, 192, 128, 64)
 BLOCK_ROWS = 64  # queries that attend together, one for each bit of a word
 QUAD = 4  # queries of one token that attend together
 CHUNK_CELLS = 48  # a block's scores for this many stay in the first-level cache
+# Attention's sources, in ggml's order.
+QUERIES, KEYS, VALUES, MASK, SINKS, MASK_CELLS = range(6)
 
 
 class Parameters(Structure):
@@ -46,6 +48,9 @@ class Tensor(Structure):
 
     def source(self, index: int) -> Tensor:
         return Tensor.from_address(self.src[index])
+
+
+PARAMETERS = Tensor.op_params.offset
 
 
 class Team(Structure):

@@ -9,7 +9,6 @@ from batchllm.engine.kernels.extension import I32, call, instruction, kernel, po
 from batchllm.engine.kernels.structs import Parameters, Team, Tensor
 
 tensor_at, parameters_at, team_at = reader(Tensor), reader(Parameters), reader(Team)
-PARAMETERS = Tensor.op_params.offset
 _ARRIVED, _MEETINGS, _CLAIMED = Team.arrived.offset, Team.meetings.offset, Team.claimed.offset
 
 

@@ -107,7 +107,7 @@ class Context:
     def set_threads(self, threads: int) -> None:
         llama_cpp.llama_set_n_threads(self.handle, threads, threads)
         if self._takeover:
-            self._takeover.buffers.set_threads(threads)
+            self._takeover.set_threads(threads)
 
     def warm_up(self) -> None:
         """Page the weights in and start the back end, lest a row be blamed for a fault there."""

@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchllm.engine.kernels.buffers import aligned
-from batchllm.engine.kernels.instructions import INSTRUCTION_SETS
 from batchllm.engine.kernels.object_code import Loaded
 from batchllm.engine.kernels.structs import GROUPS, ROTATION, Matrix, Tensor
 from batchllm.engine.llama.graph import is_plain_weights, to_float, traits
+from batchllm.instructions import INSTRUCTION_SETS
 from batchllm.sizing import ALWAYS_16_BITS, MIB, KernelChoice
 
 _MANY_THREADS = 16  # servers with more have more memory channels too

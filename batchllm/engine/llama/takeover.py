@@ -2,7 +2,7 @@
 
 llama.cpp shows each node to a callback before it computes a graph, and the node can be turned
 into a custom operation there. ggml's own threads then run the kernel. A graph that is used again
-stays as it was changed, so Python sees each node once.
+stays as it was changed, so Python sees a node that we take only once.
 """
 
 import ctypes
@@ -12,30 +12,40 @@ import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import count
+from itertools import count, cycle
 from typing import Any
 
 import llama_cpp
 
 from batchllm.engine.kernels.buffers import Buffers
-from batchllm.engine.kernels.instructions import INSTRUCTION_SETS
 from batchllm.engine.kernels.object_code import loaded
-from batchllm.engine.kernels.structs import BLOCK_ROWS, ROTATION, Parameters, Tensor, Watch
+from batchllm.engine.kernels.structs import (
+    BLOCK_ROWS,
+    KEYS,
+    MASK,
+    MASK_CELLS,
+    PARAMETERS,
+    QUERIES,
+    ROTATION,
+    VALUES,
+    Parameters,
+    Tensor,
+    Watch,
+)
 from batchllm.engine.llama.graph import F16, F32, is_contiguous, operation
 from batchllm.engine.llama.packing import PackedWeights
+from batchllm.instructions import INSTRUCTION_SETS
 from batchllm.sizing import KernelChoice
 
 MIN_TOKENS = 4  # with fewer, reading the weights takes the time, and the file's are no larger
 _ALL_THREADS = _NO_OPERATION = -1
-_PARAMETERS = Tensor.op_params.offset
-_MASK_CELLS = 5
 
 
 class Takeover:
     def __init__(self, code: bytes, choice: KernelChoice, threads: int) -> None:
-        self._code, self._tile = loaded(code), INSTRUCTION_SETS[choice.instructions].tile
-        self.buffers = Buffers(threads)
-        self._team = ctypes.addressof(self.buffers.team)
+        self._code, self._target = loaded(code), INSTRUCTION_SETS[choice.instructions]
+        self._buffers = Buffers(threads)
+        self._team = ctypes.addressof(self._buffers.team)
         self._weights = PackedWeights(self._code, choice, threads)
         self._callback = ctypes.CFUNCTYPE(None, ctypes.c_int64)(self._look_at)
         self._watch = Watch(
@@ -50,14 +60,17 @@ class Takeover:
         # A tensor gets a serial number when a node first reads it. That tells the next node whether
         # the buffers still hold what it needs, which an address could not: graphs share memory.
         self._serials = count(1)
-        self._quantized: tuple[int, ...] = ()
-        self._listed: list[tuple[int, ...]] = [(), ()]
-        self._turn = 0
+        self._quantized: tuple[int, ...] = ()  # what the buffer for inputs holds
+        self._listed: list[tuple[int, ...]] = [(), ()]  # and each of the two for cell lists
+        self._older_lists = cycle((0, 1))
 
     def attach(self, params: Any) -> None:
         """To the parameters of a context or a projector."""
         params.cb_eval = llama_cpp.ggml_backend_sched_eval_callback(self._code.watch)
         params.cb_eval_user_data = ctypes.addressof(self._watch)
+
+    def set_threads(self, threads: int) -> None:
+        self._buffers.set_threads(threads)
 
     @contextmanager
     def packing_everything(self) -> Iterator[None]:
@@ -69,7 +82,7 @@ class Takeover:
     def _look_at(self, address: int) -> None:
         try:
             node = Tensor.from_address(address)
-            own = Parameters.from_address(address + _PARAMETERS)
+            own = Parameters.from_address(address + PARAMETERS)
             if node.op == self._watch.attention:
                 self._take_attention(node, own)
             elif node.op == self._watch.unary:
@@ -114,32 +127,33 @@ class Takeover:
         needed = (self._serial(inputs), node.src[2], matrix.group, matrix.bits)
         prepares, self._quantized = needed != self._quantized, needed
         if prepares:
-            self.buffers.fit_product(matrix, rows, self._tile)
+            self._buffers.fit_product(matrix, rows, self._target)
         self._take(node, own, self._code.multiply, ctypes.addressof(matrix), prepares)
 
     def _take_attention(self, node: Tensor, own: Parameters) -> None:
         scale, alibi, soft_cap = (ctypes.c_float * 3).from_buffer(node.op_params)
         if alibi or soft_cap or not _is_plain_attention(node):
             return
-        queries, keys = node.source(0), node.source(1)
-        masked = node.source(3) if node.src[3] else None
-        needed = (self._serial(masked or node), *queries.ne, *keys.ne)
-        if prepares := needed not in self._listed:
-            self._turn = 1 - self._turn
-            self._listed[self._turn] = needed
-            columns = masked.ne[0] if masked else keys.ne[1]
-            self.buffers.fit_attention(queries, keys, columns, self._turn)
+        queries, keys = node.source(QUERIES), node.source(KEYS)
+        mask = node.source(MASK) if node.src[MASK] else None
+        needed = (self._serial(mask or node), *queries.ne, *keys.ne)
+        prepares = needed not in self._listed
+        if prepares:
+            replaced = next(self._older_lists)
+            self._listed[replaced] = needed
+            columns = mask.ne[0] if mask else keys.ne[1]
+            self._buffers.fit_attention(queries, keys, columns, replaced)
         own.scale = scale * math.log2(math.e)
-        lists = self.buffers.cell_lists(self._listed.index(needed))
+        lists = self._buffers.cell_lists(self._listed.index(needed))
         self._take(node, own, self._code.attend, lists, prepares)
 
 
 def _is_plain_attention(node: Tensor) -> bool:
     """Over F16 cells that all tokens share, and under a mask that only hides some."""
-    queries, keys, values = node.source(0), node.source(1), node.source(2)
+    queries, keys, values = map(node.source, (QUERIES, KEYS, VALUES))
     width, slice_tokens, heads, slices = queries.ne
-    if node.src[3]:
-        mask = node.source(3)
+    if node.src[MASK]:
+        mask = node.source(MASK)
         # A mask that an operation computes may also hold biases.
         if mask.op != operation("NONE") or mask.ne[1:] != [slice_tokens, 1, slices]:
             return False
@@ -148,5 +162,5 @@ def _is_plain_attention(node: Tensor) -> bool:
         and keys.ne[:] == values.ne[:] == [width, keys.ne[1], keys.ne[2], 1]
         and width % 8 == 0
         and heads // keys.ne[2] < BLOCK_ROWS
-        and (slices == 1 or node.src[_MASK_CELLS])
+        and (slices == 1 or node.src[MASK_CELLS])
     )

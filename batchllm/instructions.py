@@ -10,7 +10,12 @@ class InstructionSet(NamedTuple):
     panel: int  # weight rows that are multiplied at once
     tile: int  # and input rows; 0 if the products are left to ggml
 
+    @property
+    def has_vnni(self) -> bool:
+        return "vnni" in self.features
 
+
+# The fastest first.
 INSTRUCTION_SETS = {
     "AVX512_VNNI": InstructionSet("x86-64-v4", "+avx512vnni", 16, 64, 6),
     "AVX512": InstructionSet("x86-64-v4", "+avx512bw", 16, 64, 5),
