@@ -1,5 +1,7 @@
 """What a child process measures for the planner, and what the planner tells a worker."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import psutil
@@ -14,6 +16,8 @@ MASK_BYTES = 2  # one attention mask in F16
 # Among packed weights, rounding hurts attention's values most, and theirs is a small matrix.
 ALWAYS_16_BITS = ".attn_v."
 FLOAT_FORMATS = ("F32", "F16", "BF16")
+EXPERT_TENSORS = r"\.ffn_(up|down|gate|gate_up)_(ch)?exps"  # after "blk.N"
+SHARED_BY_CHANCE = 32  # the most tokens that unrelated rows start with alike
 
 
 def size_text(size: float) -> str:
@@ -37,6 +41,7 @@ class Gpu:
     total: int
     uuid: str | None = None  # NVIDIA cards only
     shares_ram: bool = False
+    has_bf16: bool = False  # known for NVIDIA cards only
 
 
 @dataclass(frozen=True)
@@ -62,10 +67,12 @@ class ModelNeeds:
     parameters: int
     kv_per_token: int
     architecture: str = "llama"
-    has_experts: bool = False
+    experts: tuple[int, ...] = ()  # their part of each layer
     layer_parameters: tuple[int, ...] = ()
     input_parameters: int = 0
     context_tokens: int = 8192
+    window: int = 0  # the tokens that a sliding-window layer sees
+    window_kv_per_token: int = 0  # those layers' part of `kv_per_token`
     state_per_slot: int = 0  # recurrent models
     compute_per_token: int = 0  # of a batch
     compute_per_slot: int = 0  # recurrent models
@@ -83,6 +90,9 @@ class ModelNeeds:
     @property
     def is_quantized(self) -> bool:
         return self.weight_format not in FLOAT_FORMATS
+
+    def size_of_experts(self, layers: Iterable[int]) -> int:
+        return sum(self.experts[layer] for layer in layers)
 
 
 @dataclass(frozen=True)
@@ -116,9 +126,18 @@ class JobShape:
     thinking: tuple[Thinking | None, ...] = ()  # for each step
 
     @property
-    def tokens_to_compute(self) -> float:
+    def usual_output(self) -> float:
         """Answers tend to use a part of their room."""
-        return self.requests * (self.fresh + min(self.output, 128) * self.sequences)
+        return min(max(1, self.output), 128)
+
+    @property
+    def partly_shared(self) -> float:
+        """The mean of what a request shares with its neighbours, but not with all others."""
+        return max(0.0, self.prompt - self.fresh - self.shared_by_all)
+
+    @property
+    def tokens_to_compute(self) -> float:
+        return self.requests * (self.fresh + self.usual_output * self.sequences)
 
 
 @dataclass(frozen=True)
@@ -133,8 +152,8 @@ class KernelChoice:
 @dataclass(frozen=True)
 class WorkerPlan:
     threads: int
-    slots: int
-    kv_tokens: int
+    slots: int  # of each context
+    kv_tokens: int  # of each context
     batch_tokens: int
     kv_type: str = "f16"
     cpus: tuple[int, ...] = ()  # pinned to these
@@ -142,6 +161,21 @@ class WorkerPlan:
     gpus: tuple[Gpu, ...] = ()
     gpu_layers: tuple[int, ...] = ()  # for each of `gpus`
     kernels: KernelChoice | None = None  # or else ggml's
+    contexts: int = 1  # they share the weights, and take turns
+    experts_in_ram: tuple[int, ...] = ()  # those of these layers, though the layers are on a GPU
+    # If rows share no more tokens than this, sliding-window layers can keep only their windows.
+    max_shared: int | None = None
+
+    @property
+    def all_slots(self) -> int:
+        return self.slots * self.contexts
+
+    def sequence_ids(self, window: int) -> int:
+        """llama.cpp has a window for each, and cannot reuse shared cells. Spare ids hold those."""
+        if self.max_shared is None:
+            return self.slots
+        shared = self.max_shared + SHARED_BY_CHANCE * self.slots // 2
+        return self.slots + math.ceil(shared / window)
 
     @property
     def device(self) -> str:

@@ -196,7 +196,9 @@ class Check:
         lines = [
             f"  batchllm {self._describe_run(ours)}",
             f"{len(workers)} x {workers[0]['slots']} slots, {ours['weights']}, "
-            f"{sum(workers[0]['gpu_layers'])} layers on the card",
+            f"{workers[0]['contexts']} contexts, "
+            f"{sum(workers[0]['gpu_layers'])} layers on the card, "
+            f"the experts of {len(workers[0]['experts_in_ram'])} in RAM",
             f"{tokens:,.0f} computed tokens/s ({tokens / token_limit:.0%} of the card's limit), "
             f"{ours['computed_tokens_per_row']:.0f} a row",
         ]

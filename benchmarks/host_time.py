@@ -24,8 +24,8 @@ import batchllm
 from batchllm.job.loading import load_job
 from batchllm.planning.layouts import GPU_BATCH
 from batchllm.records import Key, ModelFiles, Request
+from batchllm.runner.loading import load_engines
 from batchllm.runner.protocol import Assignment
-from batchllm.runner.worker import load_engine
 from batchllm.sizing import MAX_SLOTS, WorkerPlan
 
 
@@ -56,7 +56,7 @@ def measure(workload: workloads.Workload, model: str, keys: dict, threads: int) 
         plan, settings = batchllm.plan(job)["models"][0], load_job(job).tasks[0].settings
     assignment = Assignment(ModelFiles(plan["path"]), [settings], datetime.now())
     cells = plan["workers"][0]["kv_tokens"]
-    engine = load_engine(assignment, WorkerPlan(threads, MAX_SLOTS, cells, GPU_BATCH))
+    (engine,) = load_engines(assignment, WorkerPlan(threads, MAX_SLOTS, cells, GPU_BATCH))
     for ticket, messages in enumerate(sorted(map(json.dumps, workload.messages()))):
         engine.requests.append(Request(ticket, Key("", b"", ticket, 0), 0, messages))
     watch = Stopwatch(engine.context)

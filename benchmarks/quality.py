@@ -28,8 +28,8 @@ from batchllm.planning.cpu import read_cpu
 from batchllm.planning.kernels import best_instructions, with_products
 from batchllm.records import Key, ModelFiles, Request, Settings
 from batchllm.runner.kernel_cache import kernel_code
+from batchllm.runner.loading import load_engines
 from batchllm.runner.protocol import Assignment
-from batchllm.runner.worker import load_engine
 from batchllm.sizing import KernelChoice, WorkerPlan
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
@@ -51,7 +51,7 @@ def located(source: str, **keys) -> tuple[str, str]:
 def engine_for(path: str, kernels: KernelChoice | None, settings: Settings):
     code = kernel_code(kernels.instructions) if kernels else b""
     plan = WorkerPlan(read_cpu().threads, 64, 16384, 1024, kernels=kernels)
-    return load_engine(Assignment(ModelFiles(path), [settings], datetime.now(), code), plan)
+    return load_engines(Assignment(ModelFiles(path), [settings], datetime.now(), code), plan)[0]
 
 
 def logprobs(path: str, kernels: KernelChoice | None, passages: list[list[int]]) -> np.ndarray:

@@ -13,22 +13,24 @@ from batchllm.engine.scheduler import Limits
 from batchllm.errors import RowError
 from batchllm.records import Extras, Key, ModelFiles, Request, Settings
 from batchllm.runner.kernel_cache import kernel_code
+from batchllm.runner.loading import load_engines
 from batchllm.runner.protocol import Assignment
-from batchllm.runner.worker import load_engine
 from batchllm.sizing import WorkerPlan
 
 TODAY = datetime(2020, 2, 3)
 
 
-def engine_for(
-    path, settings=None, slots=8, cells=2048, batch=32, kv_type="f32", threads=1, kernels=None
+def engines_for(
+    path, settings=None, slots=8, cells=2048, batch=32, kv_type="f32", threads=1, **plan
 ):
     files = path if isinstance(path, ModelFiles) else ModelFiles(str(path))
-    code = kernel_code(kernels.instructions) if kernels else b""
+    code = kernel_code(plan["kernels"].instructions) if plan.get("kernels") else b""
     assignment = Assignment(files, [settings or Settings(max_tokens=8)], TODAY, code)
-    return load_engine(
-        assignment, WorkerPlan(threads, slots, cells, batch, kv_type, kernels=kernels)
-    )
+    return load_engines(assignment, WorkerPlan(threads, slots, cells, batch, kv_type, **plan))
+
+
+def engine_for(*arguments, **options):
+    return engines_for(*arguments, **options)[0]
 
 
 def request(prompt, ticket=0, sample=0, spans=None):

@@ -16,7 +16,9 @@ MARKERS = ["<think>", "</think>"]
 PIECES = [bytes([byte]) for byte in range(256)] + [t.encode() for t in CONTROL + WORDS + MARKERS]
 TOKEN = {piece: index for index, piece in enumerate(PIECES)}
 BOS, END = TOKEN[b"<s>"], TOKEN[b"<|im_end|>"]
-HEADS = 2
+HEADS, EXPERTS = 2, 4
+STATE = 128  # the size of a delta net's heads
+_FEED_FORWARD = ("ffn_gate", "ffn_up", "ffn_down")
 
 
 def _writer(path, architecture, width, layers, context, template, add_bos, more=(), added=()):
@@ -78,7 +80,9 @@ def _layer_shapes(architecture, layer, width):
         return (
             {f"{name}.weight": s for name, s in weights.items()} | others | {"ssm_a": (inner, 16)}
         )
-    shapes = dict.fromkeys(("ffn_gate", "ffn_up", "ffn_down"), square)
+    shapes = dict.fromkeys(_FEED_FORWARD, square)
+    if architecture == "qwen35":
+        return _qwen35_shapes(shapes, layer, width)
     shapes |= dict.fromkeys(("attn_norm", "ffn_norm"), (width,))
     if architecture == "lfm2" and layer == 0:
         shapes |= {"shortconv.conv": (width, 3), "shortconv.in_proj": (3 * width, width)}
@@ -87,9 +91,28 @@ def _layer_shapes(architecture, layer, width):
         shapes |= dict.fromkeys(("attn_q", "attn_k", "attn_v", "attn_output"), square)
         if architecture != "llama":
             shapes |= dict.fromkeys(("attn_q_norm", "attn_k_norm"), head)
+    if architecture == "qwen3moe":
+        shapes = {name: s for name, s in shapes.items() if name not in _FEED_FORWARD}
+        shapes |= {f"{name}_exps": (EXPERTS, *square) for name in _FEED_FORWARD}
+        shapes["ffn_gate_inp"] = (EXPERTS, width)
     if architecture == "gemma3":
         shapes |= dict.fromkeys(("post_attention_norm", "post_ffw_norm"), (width,))
     return {f"{name}.weight": shape for name, shape in shapes.items()}
+
+
+def _qwen35_shapes(shapes, layer, width):
+    shapes = shapes | dict.fromkeys(("attn_norm", "post_attention_norm"), (width,))
+    others = {}
+    if layer % 2:
+        shapes |= dict.fromkeys(("attn_k", "attn_v", "attn_output"), (width, width))
+        shapes |= dict.fromkeys(("attn_q_norm", "attn_k_norm"), (width // HEADS,))
+        shapes["attn_q"] = (2 * width, width)
+    else:  # two heads of values share one of keys
+        shapes |= {"attn_qkv": (4 * STATE, width), "ssm_conv1d": (4 * STATE, 4)}
+        shapes |= {"attn_gate": (2 * STATE, width), "ssm_out": (width, 2 * STATE)}
+        shapes |= {"ssm_alpha": (2, width), "ssm_beta": (2, width), "ssm_norm": (STATE,)}
+        others = {"ssm_a": (2,), "ssm_dt.bias": (2,)}
+    return {f"{name}.weight": shape for name, shape in shapes.items()} | others
 
 
 def random_model(
@@ -107,8 +130,11 @@ def random_model(
     added=(),
     change=lambda writer: None,
 ):
-    """llama, mamba (recurrent), lfm2 (hybrid) or gemma3 (sliding window). Writes only letters."""
-    layers = 6 if architecture == "gemma3" else 2
+    """llama, mamba (recurrent), lfm2 or qwen35 (hybrid), gemma3 (sliding window) or qwen3moe.
+
+    It writes only letters.
+    """
+    layers = {"gemma3": 6, "qwen35": 4}.get(architecture, 2)
     writer = _writer(path, architecture, width, layers, context, template, add_bos, control, added)
     size = len(PIECES) + len(control) + len(added)
     writer.split_max_tensors = 8 if split else 0
@@ -127,6 +153,18 @@ def random_model(
         writer.add_shortconv_l_cache(3)
     if architecture == "gemma3":
         writer.add_sliding_window(24)
+    if architecture == "qwen3moe":
+        writer.add_expert_count(EXPERTS)
+        writer.add_expert_used_count(2)
+        writer.add_expert_feed_forward_length(width)
+    if architecture == "qwen35":
+        writer.add_ssm_conv_kernel(4)
+        writer.add_ssm_state_size(STATE)
+        writer.add_ssm_group_count(1)
+        writer.add_ssm_time_step_rank(2)
+        writer.add_ssm_inner_size(2 * STATE)
+        writer.add_uint32("qwen35.full_attention_interval", 2)
+        writer.add_rope_dimension_sections([width // HEADS // 4] * 2 + [0, 0])
     if pooling:
         writer.add_pooling_type(pooling)
 

@@ -62,7 +62,9 @@ def _thinks(thinking: dict[str, Any]) -> str:
 
 def _placement(worker: dict[str, Any]) -> str:
     if layers := worker["gpu_layers"]:
-        return " + ".join(map(str, layers)) + " layers"
+        moved = len(worker["experts_in_ram"])
+        experts = f", the experts of {moved} in RAM" if moved else ""
+        return " + ".join(map(str, layers)) + " layers" + experts
     cpus = worker["cpus"]
     listed = ",".join(map(str, cpus)) if len(cpus) <= 8 else f"{cpus[0]}..{cpus[-1]} ({len(cpus)})"
     return f"CPU {listed}" if cpus else "not pinned"

@@ -27,6 +27,8 @@ class Engine:
         self._tokenized: deque[Work | Refusal] = deque()
         self._answers: list[tuple[int, Answer]] = []
         self._failed_alone: Sequence | None = None
+        self._batch: list[Run] = []  # launched, and not yet collected
+        self._launch_seconds = 0.0
 
     @property
     def queued(self) -> int:
@@ -34,48 +36,63 @@ class Engine:
         return len(self.requests) + len(self._tokenized)
 
     @property
+    def unanswered(self) -> int:
+        scheduler = self.scheduler
+        return self.queued + len(scheduler.waiting) + len(scheduler.running) + len(self._answers)
+
+    @property
     def busy(self) -> bool:
-        return bool(self.queued or self.scheduler.waiting or self.scheduler.running)
+        return self.unanswered > 0
 
     def step(self) -> list[tuple[int, Answer]]:
+        self.launch()
+        return self.collect()
+
+    def launch(self) -> None:
+        """Schedule a batch and start it. A GPU is still computing when this returns."""
         started = time.perf_counter()
-        scheduler, counters = self.scheduler, self.counters
-        tokenized, taken = len(self._tokenized), 0
-        while self.queued and len(scheduler.waiting) + len(self._answers) < scheduler.free_slots:
+        scheduler, tokenized, taken = self.scheduler, len(self._tokenized), 0
+        while self.queued and len(self._answers) < scheduler.wanted:
             self._tokenize_up_to(1)
             self._submit(self._tokenized.popleft())
             taken += 1
-
-        batch = scheduler.next_batch()
-        busy_slots = len(scheduler.running)
+        self._batch = scheduler.next_batch()
         try:
             with self._in_llama():
-                self.context.compute(batch)
+                self.context.compute(self._batch)
         except CacheFullError:
             self._make_room()
-            batch = []
-        # A GPU is still computing, so this is the time for whatever needs no outputs.
-        scheduler.advance(batch)
-        ending = [run for run in batch if run.has_output]
-        for run in ending:
-            run.sequence.reader.prepare()
+            self._batch = []
+        # This is the time for whatever needs no outputs.
+        scheduler.advance(self._batch)
+        for run in self._batch:
+            if run.has_output:
+                run.sequence.reader.prepare()
         # Replace the rows just taken and add a few: about what this batch's time can hide.
         slots = scheduler.limits.slots
         self._tokenize_up_to(min(slots, max(tokenized, taken) + slots // REFILL_SHARE + 1))
+        self._launch_seconds = time.perf_counter() - started
+
+    def collect(self) -> list[tuple[int, Answer]]:
+        """Wait for the batch and read its outputs. Returns the answers that are complete."""
+        started, busy_slots = time.perf_counter(), len(self.scheduler.running)
+        batch, self._batch = self._batch, []
+        ending = [run for run in batch if run.has_output]
         with self._in_llama():
             outputs = self.context.outputs(ending)
         self._read(list(zip(ending, outputs, strict=True)))
+        self._count(batch, busy_slots, self._launch_seconds + time.perf_counter() - started)
+        answers, self._answers = self._answers, []
+        return answers
 
-        seconds = time.perf_counter() - started
+    def _count(self, batch: list[Run], busy_slots: int, seconds: float) -> None:
+        counters, tokens = self.counters, sum(run.length for run in batch)
         counters.seconds += seconds
         counters.slot_seconds += busy_slots * seconds
-        tokens = sum(run.end - run.start for run in batch)
         counters.computed_tokens += tokens
         if tokens > len(batch):
             counters.feeding_seconds += seconds
             counters.fed_tokens += tokens
-        answers, self._answers = self._answers, []
-        return answers
 
     @contextmanager
     def _in_llama(self) -> Iterator[None]:
@@ -93,7 +110,7 @@ class Engine:
         if isinstance(work, Refusal) or work.done:
             self._report(work.ticket, work.answer)
         else:
-            self.scheduler.waiting.append(work.sequence)
+            self.scheduler.add(work.sequence)
 
     def _read(self, outputs: list[tuple[Run, Floats]]) -> None:
         self._crew.for_each(_scan, outputs)
@@ -106,7 +123,7 @@ class Engine:
                 work.fail(error.cause, str(error))
             if work.done:
                 self.scheduler.finish(sequence)
-                work.answer.cached_tokens = min(work.answer.cached_tokens, sequence.shared)
+                work.answer.cached_tokens = min(work.answer.cached_tokens, sequence.cached)
                 self._report(work.ticket, work.answer)
                 sequence.reader = None
 

@@ -1,6 +1,5 @@
 """Which slot holds which tokens, and how many KV cells that takes. Integers only."""
 
-from array import array
 from bisect import bisect_left, insort
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,10 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from batchllm.engine.sequence import Sequence
-
-
-def packed(tokens: list[int]) -> bytes:
-    return array("q", tokens).tobytes()
 
 
 def common_length(first: bytes, second: bytes) -> int:

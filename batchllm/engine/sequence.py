@@ -2,8 +2,15 @@
 
 from __future__ import annotations
 
+import sys
+from array import array
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+
+def packed(tokens: list[int]) -> bytes:
+    """Bytes are quick to sort and to compare."""
+    return array("q", tokens).tobytes()
 
 
 class Block(NamedTuple):
@@ -30,12 +37,17 @@ class Sequence:
     rewound_to: int | None = None  # set while the cache holds tokens that it has dropped
     snapshot: Sequence | None = None  # a second slot, for a model that cannot rewind
     shared: int = 0  # how many of its first tokens another sequence computed
+    cached: int = sys.maxsize  # the least of that, if it has started more than once
+    common: int = 0  # with the prompt before it in the queue
     donor: Sequence | None = None  # set while those are not yet copied
     borrowers: list[Sequence] = field(default_factory=list)
 
     @property
     def prompt_length(self) -> int:
         return len(self.tokens) - self.generated
+
+    def packed_prompt(self) -> bytes:
+        return packed(self.tokens[: self.prompt_length])
 
     def extend(self, tokens: list[int]) -> None:
         self.tokens += tokens
@@ -55,6 +67,10 @@ class Run(NamedTuple):
     sequence: Sequence
     start: int
     end: int
+
+    @property
+    def length(self) -> int:
+        return self.end - self.start
 
     @property
     def has_output(self) -> bool:

@@ -3,7 +3,8 @@
 from statistics import fmean, median
 
 from batchllm.engine.intake import Intake
-from batchllm.engine.prefix_cache import common_length, packed
+from batchllm.engine.prefix_cache import common_length
+from batchllm.engine.sequence import packed
 from batchllm.records import Request
 from batchllm.sizing import JobShape, Sample
 

@@ -13,12 +13,14 @@ def describe_workers(plan: Plan) -> list[dict[str, Any]]:
         {
             "device": worker.device,
             "threads": worker.threads,
-            "slots": worker.slots,
-            "kv_tokens": worker.kv_tokens,
+            "contexts": worker.contexts,
+            "slots": worker.all_slots,
+            "kv_tokens": worker.kv_tokens * worker.contexts,
             "batch_tokens": worker.batch_tokens,
             "cpus": list(worker.cpus),
             "gpus": [gpu.uuid or gpu.name for gpu in worker.gpus],
             "gpu_layers": list(worker.gpu_layers),
+            "experts_in_ram": list(worker.experts_in_ram),
         }
         for worker in plan.workers
     ]

@@ -1,6 +1,7 @@
 """How much memory a worker takes, and the most slots and cache that fit a budget."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -9,6 +10,7 @@ from batchllm.sizing import MIB, Gpu, JobShape, ModelNeeds, WorkerPlan
 
 CELL_STEP = 256  # llama.cpp rounds the cache up to this
 GPU_CONTEXT = 1100 * MIB  # for each process: CUDA's context, and the pool and graphs that grow
+_FURTHER_CONTEXT = 500 * MIB  # of llama.cpp, in the same process: its own pool and graphs
 _GPU_HOST = 450 * MIB  # the same libraries' share of RAM
 _RUNTIME = 36 * MIB  # graphs, work buffers, queued requests and answers
 _KERNEL_CODE, _KERNEL_SCRATCH = 40 * MIB, 2 * MIB  # LLVM, which loads them; and for each thread
@@ -33,9 +35,18 @@ class Usage:
         return self.weights + self.cache + self.compute + self.overhead
 
 
+def _window_cells(needs: ModelNeeds, worker: WorkerPlan) -> int:
+    if worker.max_shared is None:
+        return worker.kv_tokens
+    windows = needs.window * worker.sequence_ids(needs.window)
+    return min(worker.kv_tokens, _rounded(windows + worker.batch_tokens))
+
+
 def _cache(needs: ModelNeeds, worker: WorkerPlan, layers: int) -> int:
-    whole = needs.kv_per_token * worker.kv_tokens + needs.state_per_slot * worker.slots
-    return whole * layers // max(1, len(needs.layers) - 1)
+    whole = (needs.kv_per_token - needs.window_kv_per_token) * worker.kv_tokens
+    whole += needs.window_kv_per_token * _window_cells(needs, worker)
+    whole += needs.state_per_slot * worker.slots
+    return worker.contexts * whole * layers // max(1, len(needs.layers) - 1)
 
 
 def _mask(needs: ModelNeeds, worker: WorkerPlan) -> int:
@@ -60,12 +71,17 @@ def gpu_usage(needs: ModelNeeds, worker: WorkerPlan) -> list[Usage]:
         end = start + layers
         # Over several cards, llama.cpp keeps four copies of a batch's inputs in flight.
         copies = 3 * _mask(needs, worker) if len(worker.gpus) > 1 else 0
+        in_ram = [layer for layer in worker.experts_in_ram if start <= layer < end]
+        weights = sum(needs.layers[start:end]) - needs.size_of_experts(in_ram)
+        # Experts from RAM go to the first card, a layer at a time.
+        visiting = max(needs.experts) if worker.experts_in_ram and not usages else 0
+        overhead = GPU_CONTEXT + (worker.contexts - 1) * _FURTHER_CONTEXT
         usages.append(
             Usage(
-                weights=sum(needs.layers[start:end]) + (0 if usages else needs.attached),
+                weights=weights + (0 if usages else needs.attached),
                 cache=_cache(needs, worker, min(end, count - 1) - start),
-                compute=_compute(needs, worker) + copies,
-                overhead=GPU_CONTEXT if gpu.uuid else GPU_CONTEXT // 4,
+                compute=worker.contexts * (_compute(needs, worker) + copies + visiting),
+                overhead=overhead if gpu.uuid else overhead // 4,
             )
         )
     return usages
@@ -99,9 +115,11 @@ def ram_usage(needs: ModelNeeds, worker: WorkerPlan) -> Usage:
             overhead=process,
         )
     on_cpu = len(needs.layers) - sum(worker.gpu_layers)
+    compute = _compute(needs, worker) if on_cpu or worker.experts_in_ram else _mask(needs, worker)
     return Usage(
+        weights=needs.size_of_experts(worker.experts_in_ram),
         cache=_cache(needs, worker, on_cpu),
-        compute=outputs + (_compute(needs, worker) if on_cpu else _mask(needs, worker)),
+        compute=worker.contexts * (outputs + compute),
         overhead=process + _GPU_HOST,
     )
 
@@ -141,8 +159,7 @@ def cells_for(shape: JobShape, slots: int, longest: int, answer: float = USUAL_A
     """Room for the longest row and for typical ones in all other slots, beside it."""
     typical = shape.fresh / shape.sequences + min(shape.output, answer)
     # A document is held once however many rows ask about it, but the slots span several.
-    partly_shared = max(0.0, shape.prompt - shape.fresh - shape.shared_by_all)
-    others = (slots - 1) * typical * _SLACK + min(slots - 1, 2) * partly_shared
+    others = (slots - 1) * typical * _SLACK + min(slots - 1, 2) * shape.partly_shared
     return _rounded(min(longest + others, slots * longest))
 
 
@@ -161,16 +178,17 @@ def largest_fitting(
     if fits(roomy := replace(worker, kv_tokens=cells)):
         return roomy
     if not fixed_slots:
-        fitting = map(sized, range(worker.slots, 0, -1))
-        if not (found := next(filter(fits, fitting), None)):
+        slots = _last_that_fits(range(1, worker.slots + 1), lambda count: fits(sized(count)))
+        if not slots:
             return None
-        worker = found
+        worker = sized(slots)
     # Whatever memory is left goes to the cache, for a row that the sample missed.
-    low, high = smallest // CELL_STEP - 1, roomy.kv_tokens // CELL_STEP + 1
-    while high - low > 1:
-        middle = (low + high) // 2
-        if fits(replace(worker, kv_tokens=middle * CELL_STEP)):
-            low = middle
-        else:
-            high = middle
-    return replace(worker, kv_tokens=low * CELL_STEP) if low * CELL_STEP >= smallest else None
+    sizes = range(smallest, roomy.kv_tokens + 1, CELL_STEP)
+    cells = _last_that_fits(sizes, lambda size: fits(replace(worker, kv_tokens=size)))
+    return replace(worker, kv_tokens=cells) if cells else None
+
+
+def _last_that_fits(sizes: range, fits: Callable[[int], bool]) -> int:
+    """0 if none does."""
+    count = bisect_left(sizes, True, key=lambda size: not fits(size))
+    return sizes[count - 1] if count else 0

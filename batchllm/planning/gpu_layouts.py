@@ -1,9 +1,10 @@
-"""Layouts on GPUs, from the best to the worst: replicas, splits, and partial offload."""
+"""Layouts on GPUs, from best to worst: replicas, splits, experts in RAM, layers on the CPU."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import accumulate
 
+from batchllm.planning.experts import expert_layouts
 from batchllm.planning.fitting import sized
 from batchllm.planning.footprint import GPU_CONTEXT
 from batchllm.planning.layouts import GPU_BATCH, SMALL_GPU_BATCH, Layout, base_worker
@@ -12,17 +13,19 @@ from batchllm.sizing import GIB, MAX_SLOTS, SCAN_THREADS, Gpu, WorkerPlan
 
 _FIXED_VRAM = GPU_CONTEXT + GIB // 4  # about what a card needs before its first layer
 _USEFUL_SLOTS = 4  # a split over one more card beats a replica with fewer
-_SECOND_WORKER_SLOTS = 128
+_SLOTS_TO_TAKE_TURNS = 64  # in each context; smaller batches would cost more than the turns gain
 
 
 def gpu_layouts(problem: Problem, gpus: list[Gpu]) -> Iterator[Layout]:
     layers, wishes = len(problem.needs.layers), problem.wishes
 
-    def best(cards: list[Gpu], copies: int, min_slots: int, workers: int) -> list[WorkerPlan]:
+    def best(
+        cards: list[Gpu], copies: int, min_slots: int, workers: int, contexts: int = 1
+    ) -> list[WorkerPlan]:
         """That many workers on the cards, with the large batch unless it costs slots."""
         options = []
         for batch in (GPU_BATCH, SMALL_GPU_BATCH):
-            worker = gpu_worker(problem, cards, layers, batch, workers)
+            worker = replace(gpu_worker(problem, cards, layers, batch, workers), contexts=contexts)
             if fitting := sized(problem, Layout([worker] * copies, "", min_slots)):
                 options.append((fitting[0].slots * (1.25 if batch == GPU_BATCH else 1), worker))
         return [max(options, key=lambda option: option[0])[1]] * copies if options else []
@@ -41,18 +44,36 @@ def gpu_layouts(problem: Problem, gpus: list[Gpu]) -> Iterator[Layout]:
             groups = groups[: max(1, problem.shape.requests // _USEFUL_SLOTS)]
         for count in range(len(groups), 0, -1):
             chosen = groups[:count]
-            if wishes.workers:
-                copies = [len(range(n, wishes.workers, count)) for n in range(count)]
-                total = wishes.workers
+            if total := wishes.workers:
+                copies = [len(range(n, total, count)) for n in range(count)]
                 yield _joined([best(g, c, 1, total) for g, c in zip(chosen, copies, strict=True)])
                 continue
-            if 2 * count <= most and problem.shape.requests >= 2 * count * MAX_SLOTS:
-                doubled = [best(g, 2, _SECOND_WORKER_SLOTS, 2 * count) for g in chosen]
-                single = [best(g, 1, 1, 2 * count) for g in chosen]
-                yield _joined([two or one for two, one in zip(doubled, single, strict=True)])
-            yield _joined([best(group, 1, 1, count) for group in chosen])
+            single = [best(group, 1, 1, count) for group in chosen]
+            if _may_take_turns(problem, count):
+                double = [best(group, 1, _SLOTS_TO_TAKE_TURNS, count, 2) for group in chosen]
+                yield _joined([two or one for two, one in zip(double, single, strict=True)])
+            yield _joined(single)
+        if min_slots > 1:  # a few experts in RAM cost less than having next to no slots
+            yield from _expert_layouts(problem, gpus)
 
     yield from _partial_layouts(problem, gpus)
+
+
+def _may_take_turns(problem: Problem, workers: int) -> bool:
+    has_failed = problem.cautious or problem.slot_cap
+    return not has_failed and problem.shape.requests >= 2 * workers * MAX_SLOTS
+
+
+def _expert_layouts(problem: Problem, gpus: list[Gpu]) -> Iterator[Layout]:
+    layers, count = len(problem.needs.layers), problem.wishes.workers or 1
+    threads = problem.wishes.threads or max(1, problem.machine.cpu.threads // count)
+
+    def worker_with(batch: int) -> WorkerPlan:
+        # The CPU computes the experts of small batches itself.
+        return replace(gpu_worker(problem, gpus, layers, batch, count), threads=threads)
+
+    if not any(gpu.shares_ram for gpu in gpus):
+        yield from expert_layouts(problem, worker_with)
 
 
 def _partial_layouts(problem: Problem, gpus: list[Gpu]) -> Iterator[Layout]:
@@ -82,8 +103,6 @@ def _joined(groups: list[list[WorkerPlan]]) -> Layout:
         reason = "the model needs several cards, and is split by their free memory"
     else:
         reason = "the model fits one card, so each card gets a replica"
-    if len(workers) > len(groups):
-        reason += "; a second worker keeps a card busy while the first runs Python"
     return Layout(workers, reason)
 
 

@@ -9,6 +9,8 @@ from typing import Any
 
 from batchllm.sizing import Build, Gpu
 
+_AMPERE = (8, 0)
+
 
 def nvidia_cards() -> list[Gpu]:
     """Every card and MIG device, in NVML's order. Empty where there is no driver."""
@@ -26,7 +28,10 @@ def nvidia_cards() -> list[Gpu]:
                 memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
                 free, total = memory.free, memory.total
             name, uuid = pynvml.nvmlDeviceGetName(handle), pynvml.nvmlDeviceGetUUID(handle)
-            cards.append(Gpu("", name, free, total, uuid, shares_ram=total < 0))
+            has_bf16 = False
+            with suppress(pynvml.NVMLError):
+                has_bf16 = pynvml.nvmlDeviceGetCudaComputeCapability(handle) >= _AMPERE
+            cards.append(Gpu("", name, free, total, uuid, total < 0, has_bf16))
     finally:
         pynvml.nvmlShutdown()
     return cards

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from batchllm.planning.cpu import Cpu
 from batchllm.planning.plan import Problem
-from batchllm.sizing import GIB, MAX_SLOTS, WorkerPlan
+from batchllm.sizing import GIB, MAX_SLOTS, SHARED_BY_CHANCE, WorkerPlan
 
 CPU_SLOTS = 128
 CPU_BATCH, SMALL_CPU_BATCH = 512, 128
@@ -35,7 +35,30 @@ def base_worker(problem: Problem, share: int, slots: int, batch: int, threads: i
     block = max(shape.largest_block, shape.ceiling if problem.needs.embedding_width else 0)
     batch = max(batch, slots, block)
     threads = problem.wishes.threads or threads
-    return WorkerPlan(threads, slots, 0, batch, problem.wishes.kv_type, kernels=problem.kernels)
+    worker = WorkerPlan(threads, slots, 0, batch, problem.wishes.kv_type, kernels=problem.kernels)
+    return _with_small_window_cache(problem, worker)
+
+
+def _with_small_window_cache(problem: Problem, worker: WorkerPlan) -> WorkerPlan:
+    """For rows that are longer than the window, and that share little but their instruction."""
+    needs, shape = problem.needs, problem.shape
+    has_windows = needs.window_kv_per_token and not (needs.state_per_slot or needs.embedding_width)
+    # A row's own snapshot would share all of its cells.
+    shares_little = shape.sequences == 1 and shape.partly_shared <= max(8, shape.fresh / 50)
+    if not (has_windows and shares_little and shape.fresh + shape.usual_output > needs.window):
+        return worker
+    small = replace(worker, max_shared=shape.shared_by_all + SHARED_BY_CHANCE)
+    spare_ids = small.sequence_ids(needs.window) - small.slots
+    slots = min(small.slots, MAX_SLOTS - spare_ids)
+    loses_slots = slots < (problem.wishes.slots or small.slots // 2 or 1)
+    return worker if loses_slots else replace(small, slots=slots)
+
+
+def cpu_slots(problem: Problem) -> int:
+    """Slots spread the reading of the weights, which gains little once their states are larger."""
+    needs = problem.needs
+    rows = max(_USEFUL_SLOTS, needs.parameters // max(1, needs.state_per_slot))
+    return min(CPU_SLOTS, math.ceil(rows * problem.shape.sequences))
 
 
 def _threads_of_a_worker(problem: Problem) -> int:
@@ -58,7 +81,7 @@ def cpu_layouts(problem: Problem) -> Iterator[Layout]:
     for count in [fixed] if fixed else range(most, 0, -1):
         workers = [
             replace(
-                base_worker(problem, count, CPU_SLOTS, SMALL_CPU_BATCH, threads),
+                base_worker(problem, count, cpu_slots(problem), SMALL_CPU_BATCH, threads),
                 cpus=cpus,
                 numa_node=None if fixed else node,
             )

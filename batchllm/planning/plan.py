@@ -42,6 +42,7 @@ class Problem:
     wishes: Wishes
     weight_cache: WeightCache = WeightCache()
     slot_cap: int | None = None  # after a worker ran out of memory
+    cautious: bool = False  # after the workers of a plan on trial could not start
     kernels: KernelChoice | None = None  # the planner tries each option here
 
 
@@ -52,3 +53,9 @@ class Plan:
     reasons: tuple[str, ...]
     warnings: tuple[str, ...] = ()
     widened: bool = False
+
+    @property
+    def is_on_trial(self) -> bool:
+        """It asks more of a GPU's driver and kernels, so a plainer plan stands ready."""
+        is_bf16 = self.widened and self.problem.needs.weight_format == "BF16"
+        return is_bf16 or any(w.contexts > 1 or w.experts_in_ram for w in self.workers)

@@ -53,8 +53,8 @@ def _with_kernels(plan: Plan) -> tuple[Plan, str]:
 
 
 def _as_parallel(other: Plan, plan: Plan, share_of_slots: float) -> bool:
-    def devices(plan: Plan) -> set[tuple[str, int]]:
-        return {(worker.device, sum(worker.gpu_layers)) for worker in plan.workers}
+    def devices(plan: Plan) -> set[tuple[str, int, bool]]:
+        return {(w.device, sum(w.gpu_layers), bool(w.experts_in_ram)) for w in plan.workers}
 
     slots = [min(worker.slots for worker in each.workers) for each in (other, plan)]
     return devices(other) == devices(plan) and slots[0] >= slots[1] * share_of_slots

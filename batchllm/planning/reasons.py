@@ -6,7 +6,7 @@ from dataclasses import replace
 from batchllm.errors import ResourceError
 from batchllm.planning import footprint
 from batchllm.planning.fitting import usable
-from batchllm.planning.layouts import CPU_BATCH, GPU_BATCH, Layout
+from batchllm.planning.layouts import CPU_BATCH, CPU_SLOTS, GPU_BATCH, Layout
 from batchllm.planning.plan import Problem
 from batchllm.sizing import GIB, SCAN_THREADS, Gpu, WorkerPlan, size_text
 
@@ -31,20 +31,33 @@ def reasons_for(problem: Problem, layout: Layout, workers: list[WorkerPlan]) -> 
         why = "memory allows no more" + ("" if on_gpu else f" ({problem.machine.ram.reason})")
     elif wishes.slots:
         why = asked
-    elif sum(slots) >= shape.requests * shape.sequences:
+    elif sum(worker.all_slots for worker in workers) >= shape.requests * shape.sequences:
         why = "the job has no more rows"
+    elif on_gpu:
+        why = "the most that llama.cpp allows"
+    elif max(slots) < CPU_SLOTS and problem.needs.state_per_slot:
+        why = f"each has a state of {size_text(problem.needs.state_per_slot)}, so more gain little"
     else:
-        why = "the most that llama.cpp allows" if on_gpu else "more would be no faster on a CPU"
-    yield f"{counted(slots, 'slot')} a worker: {why}"
+        why = "more would be no faster on a CPU"
+    each = "a worker"
+    if any(worker.contexts > 1 for worker in workers):
+        each = "a context"
+        contexts = counted([worker.contexts for worker in workers], "context")
+        yield f"{contexts} a worker: they share the weights, and one computes while Python reads"
+    yield f"{counted(slots, 'slot')} {each}: {why}"
     yield (
-        f"{counted([worker.kv_tokens for worker in workers], 'KV cell')} a worker: the longest row "
+        f"{counted([worker.kv_tokens for worker in workers], 'KV cell')} {each}: the longest row "
         f"takes {shape.longest:,} and a typical one adds up to {shape.fresh + shape.output:,.0f}"
     )
+    if workers[0].max_shared is not None:
+        yield "a small cache for the sliding-window layers: the rows are long, and share little"
     if shape.has_outliers:
         yield "a second pass for the longest rows: room for them would slow down all the others"
     batches = [worker.batch_tokens for worker in workers]
     why = "large batches suit a GPU" if on_gpu else "larger ones are no faster on a CPU"
-    if min(batches) > (GPU_BATCH if on_gpu else CPU_BATCH):
+    if workers[0].experts_in_ram:
+        why = "each one must repay copying the experts"
+    elif min(batches) > (GPU_BATCH if on_gpu else CPU_BATCH):
         why = "the largest text or image must fit in one"
     elif not on_gpu and max(batches) < CPU_BATCH:
         why = "larger ones would cost slots"

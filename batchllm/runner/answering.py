@@ -18,7 +18,7 @@ from batchllm.runner.checkpoints import Checkpoints
 from batchllm.runner.child import ChildDiedError
 from batchllm.runner.dispatch import Dispatcher
 from batchllm.runner.groups import Group, LogPath
-from batchllm.runner.pool import Answered, OutOfMemoryError, Pool
+from batchllm.runner.pool import Answered, FailedTrialError, OutOfMemoryError, Pool
 from batchllm.runner.progress import Observer, Progress, RunSummary
 from batchllm.runner.proof import Proof
 from batchllm.runner.standby import Standby
@@ -46,6 +46,7 @@ class Answering:
 
     def __post_init__(self) -> None:
         self._resources = self.workspace.job.spec.resources
+        self._cautious = False
         self._states = {task: ledger.states() for task, ledger in self.workspace.ledgers.items()}
 
     def to_do(self, task: Task) -> Mask:
@@ -98,11 +99,11 @@ class Answering:
         return Pending(self.workspace.database, tasks) if any(m.any() for _, m in tasks) else None
 
     def plan(self, group: Group, sample: Sample, slot_cap: int | None = None) -> Plan:
-        problem = (group, sample, self._resources, self.standby, self.log_path("probe"), slot_cap)
+        problem = (group, sample, self._resources, self.standby, self.log_path("probe"))
         try:
-            return groups.plan_group(*problem)
+            return groups.plan_group(*problem, slot_cap, self._cautious)
         except ChildDiedError:  # once may be a kill from outside
-            return groups.plan_group(*problem)
+            return groups.plan_group(*problem, slot_cap, self._cautious)
 
     def _check_models(self, all_groups: list[Group], rows: Mask) -> None:
         """A model that cannot run should be found now, not after the one before it has run."""
@@ -181,6 +182,10 @@ class Answering:
             try:
                 with self.stopper.deferred(), closing(pool.run(progress.plan.workers)) as answers:
                     return self._collect(group, answers, progress, too_long, proof)
+            except FailedTrialError as error:
+                self.stopper.check()
+                self._cautious = True
+                log.warning(f"{error} Planning again, with the plainest use of the GPU.")
             except OutOfMemoryError as error:
                 self.stopper.check()
                 slot_cap = max(worker.slots for worker in progress.plan.workers) // 2

@@ -27,17 +27,11 @@ class Dispatcher:
         self.suspects: deque[Suspects] = deque()
 
     def take(self, count: int) -> list[Request]:
-        """About that many, ending where two neighbours have the least in common."""
+        """About that many."""
         for request, rows in islice(self._source, max(0, count * 3 // 2 + 1 - len(self._ahead))):
             self._rows[request.ticket] = rows
             self._ahead.append(request)
-        ahead = list(self._ahead)
-        ends = range(max(1, count * 3 // 4), min(count * 3 // 2, len(ahead) - 1) + 1)
-        end = len(ahead)
-        if len(ahead) > count:
-            # Prompts that differ only in their last words may share a few by chance.
-            end = min(ends, key=lambda n: (_shared(ahead[n - 1], ahead[n]) // 64, abs(n - count)))
-        taken = [self._ahead.popleft() for _ in range(end)]
+        taken = [self._ahead.popleft() for _ in range(best_cut(list(self._ahead), count))]
         self.unsent -= len(taken)
         return taken
 
@@ -62,6 +56,15 @@ class Dispatcher:
         else:
             return requests[0]
         return None
+
+
+def best_cut(requests: list[Request], count: int) -> int:
+    """A place near `count` at which two neighbours have the least in common."""
+    if len(requests) <= count:
+        return len(requests)
+    ends = range(max(1, count * 3 // 4), min(count * 3 // 2, len(requests) - 1) + 1)
+    # Prompts that differ only in their last words may share a few by chance.
+    return min(ends, key=lambda n: (_shared(requests[n - 1], requests[n]) // 64, abs(n - count)))
 
 
 def _shared(first: Request, second: Request) -> int:

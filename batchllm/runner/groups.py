@@ -78,6 +78,7 @@ def plan_group(
     standby: Standby,
     log: Path,
     slot_cap: int | None,
+    cautious: bool,
 ) -> Plan:
     group.watch.check()
     probe = standby.probe(log, hide_gpus=resources.device == "cpu")
@@ -86,12 +87,14 @@ def plan_group(
     needs, shape = probe.call(
         "inspect", group.assignment, sample, freest and freest.name, resources.kv_type
     )
-    if machine.gpus:
+    if len(machine.gpus) == len(machine.build.gpus) == 1:
+        standby.holds_the_gpu = True
+    elif machine.gpus:
         standby.dismiss()  # it holds VRAM, and sees other cards than a worker may
     ram = read_ram(resources.memory, returned=private_memory(probe.process.pid))
     machine = replace(machine, ram=ram)
     cache = WeightCache(widened.room(), widened.formats_at_hand(group.digest))
-    return make_plan(Problem(machine, needs, shape, resources, cache, slot_cap))
+    return make_plan(Problem(machine, needs, shape, resources, cache, slot_cap, cautious))
 
 
 def check_embedding_widths(plans: list[tuple[Group, Plan]]) -> None:
@@ -110,10 +113,11 @@ def check_embedding_widths(plans: list[tuple[Group, Plan]]) -> None:
 
 def as_planned(group: Group, plan: Plan, log_path: LogPath) -> Assignment:
     """The assignment with the kernels, or the wider weights, that the plan chose."""
+    assignment = replace(group.assignment, is_on_trial=plan.is_on_trial)
     if kernels := plan.workers[0].kernels:
-        return replace(group.assignment, kernel_code=kernel_code(kernels.instructions))
+        return replace(assignment, kernel_code=kernel_code(kernels.instructions))
     if not plan.widened:
-        return group.assignment
+        return assignment
     files, needs = group.assignment.files, plan.problem.needs
 
     def write(target: Path) -> None:
@@ -121,4 +125,4 @@ def as_planned(group: Group, plan: Plan, log_path: LogPath) -> Assignment:
         group.watch.check()  # the copy is named by the hash
 
     path = widened.widened_copy(group.digest, needs.weight_format, needs.file_size, write)
-    return replace(group.assignment, files=replace(files, path=str(path)))
+    return replace(assignment, files=replace(files, path=str(path)))

@@ -36,6 +36,10 @@ class OutOfMemoryError(Exception):
     """The plan took more memory than there is now."""
 
 
+class FailedTrialError(Exception):
+    """A worker could not start under a plan that has a plainer one to give way to."""
+
+
 @dataclass(eq=False)
 class _Worker:
     number: int
@@ -87,8 +91,8 @@ class Pool:
 
     def _start(self, number: int, plan: WorkerPlan, failed_loads: int) -> None:
         log_file, narrow = self._log_path(str(number)), plan.threads <= _FEW_THREADS
-        if plan.gpus or not narrow:
-            self._standby.dismiss()  # its environment is that of a narrow CPU worker
+        if not narrow or bool(plan.gpus) != self._standby.holds_the_gpu:
+            self._standby.dismiss()  # it has a narrow worker's environment, and sees every card
         cards = ",".join(gpu.uuid for gpu in plan.gpus if gpu.uuid)
         env = {"CUDA_VISIBLE_DEVICES": cards} if cards or not plan.gpus else {}
         env |= brief_spin() if narrow else {}
@@ -100,9 +104,9 @@ class Pool:
     def _feed(self) -> bool:
         """Top up each worker that runs low. Returns whether any work is left."""
         dispatcher, workers = self._dispatcher, self._workers.values()
-        all_slots = sum(worker.plan.slots for worker in workers)
-        for worker in sorted(workers, key=lambda worker: len(worker.held) / worker.plan.slots):
-            slots, held = worker.plan.slots, len(worker.held)
+        all_slots = sum(worker.plan.all_slots for worker in workers)
+        for worker in sorted(workers, key=lambda worker: len(worker.held) / worker.plan.all_slots):
+            slots, held = worker.plan.all_slots, len(worker.held)
             if not held:
                 worker.isolating = dispatcher.suspects.popleft() if dispatcher.suspects else None
             if worker.isolating:
@@ -142,6 +146,8 @@ class Pool:
         elif isinstance(event, Exited):
             return self._replace(worker, event.code)
         elif isinstance(event, Raised):
+            if self._assignment.is_on_trial and not worker.watchdog:
+                raise FailedTrialError(str(event.error))
             out_of_memory = isinstance(event.error, MemoryError)
             raise OutOfMemoryError(str(event.error)) if out_of_memory else event.error
         return []
@@ -173,6 +179,9 @@ class Pool:
         if fatal := child.fatal(code):
             raise fatal
         how = "hung" if worker.hung else describe_exit(code)
+        was_killed_once = code == -_SIGKILL and not worker.failed_loads  # maybe from outside
+        if self._assignment.is_on_trial and not worker.watchdog and not was_killed_once:
+            raise FailedTrialError(f"A worker {how} while loading; see {child.log}.")
         self._kills += code == -_SIGKILL and not worker.hung
         if "out of memory" in child.log_text() or (self._kills >= 3 and worker.plan.slots > 1):
             self._kills = 0

@@ -28,7 +28,7 @@ class Progress:
 
     @property
     def slots(self) -> int:
-        return sum(worker.slots for worker in self.plan.workers)
+        return sum(worker.all_slots for worker in self.plan.workers)
 
     @property
     def tokens(self) -> int:

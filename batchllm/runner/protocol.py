@@ -15,6 +15,7 @@ class Assignment:
     steps: list[Settings]
     today: datetime
     kernel_code: bytes = b""  # if the plan has our kernels
+    is_on_trial: bool = False  # if the plan is one that gives way when its workers cannot start
 
     @property
     def embeds(self) -> bool:

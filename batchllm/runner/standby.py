@@ -1,6 +1,6 @@
 """One child kept ready, as starting Python and importing llama.cpp take half a second.
 
-It starts before the parent's own imports, probes the models, and then becomes a CPU worker.
+It starts before the parent's own imports, probes the models, and then becomes a worker.
 """
 
 from pathlib import Path
@@ -13,9 +13,12 @@ from batchllm.runner.child import NO_GPUS, Child, brief_spin, huge_pages
 class Standby:
     def __init__(self) -> None:
         self._child: Child | None = Child(env=brief_spin() | huge_pages())
+        self.holds_the_gpu = False  # it has started the only one, as that GPU's worker would
 
     def probe(self, log: Path, hide_gpus: bool = False) -> Child:
         """The child stays on standby."""
+        if self.holds_the_gpu:
+            self.dismiss()  # or its VRAM would not count as free
         self._child = self.take(log) or Child(log, env=brief_spin() | huge_pages())
         if hide_gpus:
             self._child.set_environment(NO_GPUS)
@@ -28,13 +31,13 @@ class Standby:
         self._child.report_to(log, events)
         if self._child.process.poll() is not None:
             self.dismiss()
-        child, self._child = self._child, None
+        child, self._child, self.holds_the_gpu = self._child, None, False
         return child
 
     def dismiss(self) -> None:
         if self._child:
             self._child.close()
-            self._child = None
+        self._child, self.holds_the_gpu = None, False
 
     def __enter__(self) -> Self:
         return self

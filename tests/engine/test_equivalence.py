@@ -31,13 +31,13 @@ def worst_gap(path, answers, prompts=PROMPTS):
 
 
 @pytest.mark.parametrize("slots", [3, 16])
-@pytest.mark.parametrize("architecture", ["llama", "mamba", "lfm2", "gemma3"])
+@pytest.mark.parametrize("architecture", ["llama", "mamba", "lfm2", "qwen35", "gemma3"])
 def test_batches_agree_with_one_sequence_at_a_time(tmp_path, architecture, slots):
     path = random_model(tmp_path / "model.gguf", architecture)
     answers = answer_all(engine_for(path, SETTINGS, slots, cells=256 * (1 + slots // 8)), PROMPTS)
     assert worst_gap(path, answers) < 0.01
     reuse = sum(a.cached_tokens for a in answers) / sum(a.prompt_tokens for a in answers)
-    assert reuse > (0.55 if architecture == "llama" else 0.2)
+    assert reuse > (0.55 if architecture == "llama" or slots > 3 else 0.4)
 
 
 def test_the_comparison_catches_a_wrongly_shared_prefix(tiny, monkeypatch):

@@ -51,7 +51,8 @@ def drive(limits, sequences, chance, restart_share=0.0):
     """Run everything to its end. Returns the cache, and the running count at each step."""
     cache = SimulatedCache(limits)
     scheduler = Scheduler(limits, cache)
-    scheduler.waiting += sequences
+    for each in sequences:
+        scheduler.add(each)
     finished, running = [], []
     while scheduler.waiting or scheduler.running:
         batch = scheduler.next_batch()

@@ -15,10 +15,11 @@ from batchllm.planning.machine import Machine
 from batchllm.planning.memory import Ram
 from batchllm.planning.plan import Problem, WeightCache
 from batchllm.planning.planner import make_plan
-from batchllm.sizing import GIB, Build, Gpu, JobShape, ModelNeeds
+from batchllm.sizing import GIB, MIB, Build, Gpu, JobShape, ModelNeeds
 
 CUDA = Build("0.3.38", ("CUDA", "CPU"), frozenset({"AVX2"}))
 SHAPE = JobShape(100_000, prompt=600, fresh=500, output=256, longest=2048, ceiling=4096)
+QUESTIONS = JobShape(100_000, 220, 50, 16, 700, 1500, shared_by_all=30)
 
 
 def model(gib, kv_kib, layers=32, bits=4.8, **others):
@@ -130,7 +131,7 @@ def test_idle_workers_lend_their_cores_within_a_numa_node():
 
 
 def test_a_4090_beside_an_a100():
-    slots = per_device(plan(machine(23, 79), model(18.5, 256, 64)), "slots")
+    slots = per_device(plan(machine(23, 79), model(18.5, 256, 64)), "all_slots")
     assert slots["cuda0"] >= 8 and slots["cuda1"] > 200
 
 
@@ -156,18 +157,97 @@ def test_an_l20_and_a_library_with_no_cuda_and_no_avx():
     assert plan(replace(bare, build=CUDA), model(4.6, 128), device="cpu").workers[0].device == "cpu"
 
 
-def test_a_card_gets_a_second_worker_if_rows_and_cores_allow():
+def test_a_card_holds_the_weights_once_and_two_contexts_take_turns():
     needs = model(4.6, 128)
-    assert [worker.device for worker in plan(machine(79), needs).workers] == ["cuda0"] * 2
-    assert len(plan(machine(79), needs, replace(SHAPE, requests=100)).workers) == 1
-    starved = plan(machine(79, 79, cores=(1,)), needs)
+    made = plan(machine(79), needs)
+    (worker,) = made.workers
+    assert (worker.contexts, worker.slots) == (2, 256) and made.is_on_trial
+    (two,), (one,) = (footprint.gpu_usage(needs, replace(worker, contexts=n)) for n in (2, 1))
+    assert (two.weights, two.cache) == (one.weights, 2 * one.cache)
+    for plain in (
+        plan(machine(79), needs, replace(SHAPE, requests=100)),
+        plan(machine(79), needs, workers=1),
+        make_plan(replace(made.problem, cautious=True)),
+    ):
+        assert [worker.contexts for worker in plain.workers] == [1] and not plain.is_on_trial
+
+
+def test_a_24_gb_card_widens_an_8b_model_and_stays_busy():
+    made = plan(machine(23.5), model(4.6, 128), QUESTIONS, WeightCache(50 * GIB))
+    assert made.widened and [(w.contexts, w.slots) for w in made.workers] == [(2, 256)]
+
+
+def test_a_70b_model_is_overlapped_on_one_card_or_two():
+    for cards in ([79], [32, 32]):
+        (worker,) = plan(machine(*cards), model(40, 320, 80), QUESTIONS).workers
+        assert (worker.contexts, sum(worker.gpu_layers)) == (2, 81)
+
+
+def test_each_gpu_worker_needs_a_core():
+    starved = plan(machine(79, 79, cores=(1,)), model(4.6, 128))
     assert len(starved.workers) == 1 and "1 of the GPUs stay idle" in starved.warnings[0]
 
 
 @pytest.mark.parametrize(("cores", "threads"), [(2, [1, 1]), (6, [3, 3]), (32, [4, 4])])
 def test_gpu_workers_get_a_few_threads_to_pick_tokens(cores, threads):
-    made = plan(machine(79, cores=(cores,)), model(4.6, 128))
+    made = plan(machine(79, 79, cores=(cores,)), model(4.6, 128))
     assert [worker.threads for worker in made.workers] == threads
+
+
+def mixture():
+    """Qwen3-30B-A3B in Q4_K."""
+    needs = model(16, 96, 48)
+    return replace(needs, experts=(needs.layers[0] - 12 * MIB,) * 48 + (0,))
+
+
+def test_experts_leave_a_small_card_before_any_layer_or_slot():
+    needs = mixture()
+    made = plan(machine(12), needs, QUESTIONS)
+    (worker,) = made.workers
+    assert (worker.gpu_layers, worker.threads) == ((49,), 32) and worker.slots > 224
+    assert worker.batch_tokens >= 2048 and made.is_on_trial and "experts" in made.warnings[0]
+    (on_the_card,) = footprint.gpu_usage(needs, worker)
+    assert 11 * GIB < on_the_card.total < 12 * GIB  # so no more of them left than had to
+    in_ram = footprint.ram_usage(needs, worker).weights
+    assert on_the_card.weights + in_ram == sum(needs.layers)
+
+
+def test_a_mixture_that_only_just_fits_trades_a_few_experts_for_slots():
+    (worker,) = plan(machine(17.7), mixture()).workers
+    assert worker.experts_in_ram and worker.slots > 16
+    assert not plan(machine(79), mixture()).workers[0].experts_in_ram
+
+
+def test_two_small_cards_each_give_up_experts():
+    (worker,) = plan(machine(8, 8), mixture(), QUESTIONS).workers
+    first = [layer for layer in worker.experts_in_ram if layer < worker.gpu_layers[0]]
+    assert sum(worker.gpu_layers) == 49 and abs(2 * len(first) - len(worker.experts_in_ram)) <= 2
+
+
+def test_whole_layers_go_to_the_cpu_if_moving_experts_has_failed():
+    made = make_plan(replace(plan(machine(12), mixture(), QUESTIONS).problem, cautious=True))
+    assert sum(made.workers[0].gpu_layers) < 40 and not made.is_on_trial
+
+
+def test_a_small_hybrid_gets_the_slots_that_its_states_repay():
+    """Qwen3.5-0.8B in Q4_K, on 16 cores."""
+    needs = replace(packable(0.42, layers=24), kv_per_token=12 << 10, state_per_slot=19 * MIB)
+    made = plan(with_features("AVX512_VNNI", cores=(16,)), needs, QUESTIONS)
+    assert all(32 <= worker.slots <= 48 for worker in made.workers)
+    assert footprint.total_ram(needs, list(made.workers)) < 9 * GIB
+    assert any("state of 19 MiB" in reason for reason in made.reasons)
+
+
+def test_window_layers_keep_only_their_windows_if_long_rows_share_little():
+    """Gemma 3 12B, on documents."""
+    needs = model(6.6, 384, 48, window=1024, window_kv_per_token=320 << 10)
+    documents = JobShape(10_000, 8100, 8000, 100, 9000, 9000, shared_by_all=96)
+    small, full = (
+        plan(machine(23), each, documents).workers[0] for each in (needs, model(6.6, 384, 48))
+    )
+    assert small.max_shared >= 96 and small.slots > 3 * full.slots
+    for shape in (replace(documents, fresh=2000), replace(documents, sequences=2), SHAPE):
+        assert plan(machine(23), needs, shape).workers[0].max_shared is None
 
 
 def test_on_a_cpu_the_large_batch_gives_way_before_any_slot():
@@ -238,10 +318,19 @@ def test_weights_are_widened_only_where_that_pays():
         plan(machine(79), needs, replace(short, requests=10), roomy),
         plan(machine(79), needs, short, WeightCache(GIB)),
         plan(machine(16), needs, short, roomy),
-        plan(machine(79), replace(needs, has_experts=True), short, roomy),
+        plan(machine(79), replace(needs, experts=needs.layers), short, roomy),
         plan(machine(79), replace(needs, weight_format="F32"), short, roomy),
     ):
         assert not kept.widened
+
+
+def test_other_dense_models_are_widened_to_bf16_where_the_card_has_it():
+    old, needs = machine(79), model(6.6, 384, architecture="gemma3")
+    new = replace(old, gpus=(replace(old.gpus[0], has_bf16=True),))
+    made = plan(new, needs, QUESTIONS, WeightCache(50 * GIB), workers=1)
+    assert made.problem.needs.weight_format == "BF16" and made.is_on_trial
+    assert not plan(old, needs, QUESTIONS, WeightCache(50 * GIB)).widened
+    assert not make_plan(replace(made.problem, needs=needs, cautious=True)).widened
 
 
 @settings(max_examples=150)
@@ -253,19 +342,23 @@ def test_weights_are_widened_only_where_that_pays():
     weights=st.floats(0.1, 80),
     kv_kib=st.sampled_from([0, 22, 128, 400]),
     state=st.sampled_from([0, 50 << 20]),
+    kind=st.sampled_from(["dense", "mixture", "window"]),
     requests=st.sampled_from([1, 9, 300, 10**6]),
     longest=st.integers(900, 30_000),
 )
 def test_no_automatic_plan_exceeds_a_limit(
-    cards, cores, quota, ram, weights, kv_kib, state, requests, longest
+    cards, cores, quota, ram, weights, kv_kib, state, kind, requests, longest
 ):
     host = machine(*cards, cores=cores, threads=min(quota, sum(cores)), ram=ram)
     needs = model(weights, kv_kib, 12, state_per_slot=state)
     needs = replace(needs, quantized_weights=needs.parameters)
+    if kind == "mixture":
+        needs = replace(needs, experts=(needs.layers[0] * 9 // 10,) * 12 + (0,))
+    if kind == "window":
+        needs = replace(needs, window=128, window_kv_per_token=needs.kv_per_token // 2)
+    shape = replace(SHAPE, requests=requests, longest=longest, shared_by_all=100)
     try:
-        made = plan(
-            host, needs, replace(SHAPE, requests=requests, longest=longest), WeightCache(50 * GIB)
-        )
+        made = plan(host, needs, shape, WeightCache(50 * GIB))
     except ResourceError as error:
         assert "GiB of" in str(error)
         assert weights * GIB + longest * kv_kib * 1024 > host.ram.free * 0.9 - 2 * GIB or cards
@@ -278,5 +371,6 @@ def test_no_automatic_plan_exceeds_a_limit(
     assert len(pinned) == len(set(pinned))
     for worker in workers:
         assert 1 <= worker.slots <= min(256, worker.batch_tokens) and worker.kv_tokens >= longest
+        assert worker.sequence_ids(needs.window) <= 256
         assert bool(worker.gpus) == bool(cards)
         assert any(set(worker.cpus) <= {core[0] for core in node} for node in host.cpu.nodes)

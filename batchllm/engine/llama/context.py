@@ -1,7 +1,7 @@
 """A model's KV cache, and the calls that compute a batch."""
 
 import ctypes
-import os
+import math
 from contextlib import nullcontext
 from typing import Any
 
@@ -42,18 +42,17 @@ class Context:
         params = llama_cpp.llama_context_default_params()
         params.n_ctx = max(plan.kv_tokens, embed * (plan.batch_tokens + plan.slots))
         # With pooling, llama.cpp aborts unless the batch divides evenly among the slots.
-        params.n_batch = params.n_ubatch = (
-            plan.batch_tokens + -plan.batch_tokens % plan.slots * embed
-        )
-        params.n_seq_max = plan.slots
-        params.n_outputs_max = 0 if embed else plan.slots
-        # With every layer on a GPU, more of llama.cpp's threads would only spin.
-        threads = plan.threads if "CPU" in model.layer_devices() else 1
+        divisor = plan.slots if embed else 1
+        params.n_batch = params.n_ubatch = math.ceil(plan.batch_tokens / divisor) * divisor
+        params.n_seq_max = plan.sequence_ids(model.window)
+        params.n_outputs_max = 0 if embed else params.n_seq_max
+        # With everything on a GPU, more of llama.cpp's threads would only spin.
+        threads = plan.threads if "CPU" in model.layer_devices() or plan.experts_in_ram else 1
         params.n_threads = params.n_threads_batch = threads
         params.type_k = params.type_v = getattr(llama_cpp, f"GGML_TYPE_{plan.kv_type.upper()}")
         params.embeddings = embed
         params.kv_unified = True  # sequences can share cells only in a unified cache
-        params.swa_full = True  # a smaller window cache overflows when cells are shared
+        params.swa_full = plan.max_shared is None
         params.no_perf = True
         if takeover:
             takeover.attach(params)
@@ -96,11 +95,7 @@ class Context:
                 "If it is an embedding model, set `task: embed`."
             )
 
-    def add_lora(self, path: str) -> None:
-        with library.captured_log() as log:
-            adapter = llama_cpp.llama_adapter_lora_init(self._model.handle, os.fsencode(path))
-        if not adapter:
-            raise load_failure(f"the LoRA adapter {path}", log)
+    def set_lora(self, adapter: Any) -> None:
         adapters: Any = (llama_cpp.llama_adapter_lora_p_ctypes * 1)(adapter)
         llama_cpp.llama_set_adapters_lora(self.handle, adapters, 1, (ctypes.c_float * 1)(1.0))
 

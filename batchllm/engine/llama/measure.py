@@ -5,8 +5,10 @@ That works for every architecture, and a formula does not.
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import closing, suppress
 from dataclasses import replace
+from itertools import dropwhile
 
 import llama_cpp
 
@@ -17,6 +19,7 @@ from batchllm.engine.llama.model import Model
 from batchllm.errors import ModelError
 from batchllm.sizing import (
     ALWAYS_16_BITS,
+    EXPERT_TENSORS,
     FLOAT_FORMATS,
     MASK_BYTES,
     MIB,
@@ -44,10 +47,13 @@ def measure(model: Model, parts: list[str], embed: bool, kv_type: str) -> ModelN
         with closing(Context(model, plan, embed)) as context:
             return context.log
 
-    def cache(log: list[str]) -> int:
+    def cache(log: Iterable[str]) -> int:
         # Unallocated buffers are logged as empty, but each cache also logs its own size.
         sizes = re.findall(r"[:,] size = +([\d.]+) MiB", "".join(log))
         return int(sum(map(float, sizes)) * MIB)
+
+    def window_cache(log: list[str]) -> int:
+        return cache(dropwhile(lambda line: " SWA KV cache" not in line, log))
 
     def compute(log: list[str]) -> int:
         return max(library.buffer_sizes(log, "compute").values(), default=0)
@@ -66,6 +72,7 @@ def measure(model: Model, parts: list[str], embed: bool, kv_type: str) -> ModelN
     count = len(model.layer_devices())
     layers, input_layer = _by_layer({t.name: t.size for t in tensors}, count, embed)
     parameters, input_parameters = _by_layer({t.name: t.parameters for t in tensors}, count, embed)
+    experts = {t.name: t.size for t in tensors if re.search(EXPERT_TENSORS, t.name)}
     formats: Counter[str] = Counter()
     for tensor in tensors:
         formats[tensor.format] += tensor.parameters
@@ -80,12 +87,14 @@ def measure(model: Model, parts: list[str], embed: bool, kv_type: str) -> ModelN
         parameters=llama_cpp.llama_model_n_params(model.handle),
         kv_per_token=kv_per_token,
         context_tokens=model.context_tokens,
+        window=llama_cpp.llama_model_n_swa(model.handle),
+        window_kv_per_token=(window_cache(longer) - window_cache(base)) // _CELLS,
         state_per_slot=state_per_slot,
         compute_per_token=max(0, int(activations)),
         compute_per_slot=compute_per_slot,
         mask_bytes=mask_bytes,
         architecture=model.architecture,
-        has_experts=any("_exps" in tensor.name for tensor in tensors),
+        experts=_by_layer(experts, count, embed)[0] if experts else (),
         output_per_slot=4 * (model.embedding_width if embed else model.vocabulary.size),
         embedding_width=model.embedding_width if embed else 0,
         process=private_memory(),  # a worker has the same imports and vocabulary

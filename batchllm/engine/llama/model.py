@@ -14,6 +14,7 @@ from batchllm.engine.llama.ollama_blobs import FROM_THE_HUB, is_a_blob
 from batchllm.engine.llama.vocabulary import Vocabulary
 from batchllm.engine.scheduler import NO_WINDOW
 from batchllm.errors import ModelError
+from batchllm.sizing import EXPERT_TENSORS
 
 _CHECK_THE_FILE = "Check that the file is complete and that llama.cpp supports this model."
 
@@ -26,6 +27,16 @@ def load_failure(what: str, log: list[str], advice: str = _CHECK_THE_FILE) -> Ex
     return ModelError(f"llama.cpp cannot load {what} ({causes}). {advice}")
 
 
+class _Override(ctypes.Structure):
+    _fields_ = (("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p))
+
+
+def _overrides_to_ram(layers: Sequence[int]) -> "ctypes.Array[_Override]":
+    pattern = rf"^blk\.({'|'.join(map(str, layers))}){EXPERT_TENSORS}"
+    ram = library.ggml("ggml_backend_cpu_buffer_type", ctypes.c_void_p)()
+    return (_Override * 2)(_Override(pattern.encode(), ram))  # an empty one ends the list
+
+
 class Model:
     def __init__(
         self,
@@ -33,6 +44,7 @@ class Model:
         gpus: Sequence[str] = (),
         gpu_layers: Sequence[int] = (),
         on_progress: Callable[[float], bool] = lambda _: True,
+        experts_in_ram: Sequence[int] = (),
         **options: Any,
     ) -> None:
         """Load onto the GPUs with these ggml names. `options` are llama_model_params fields."""
@@ -48,6 +60,11 @@ class Model:
         params.n_gpu_layers = sum(gpu_layers)
         params.tensor_split = self._split
         params.progress_callback = self._progress
+        if experts_in_ram:
+            self._overrides = _overrides_to_ram(experts_in_ram)
+            params.tensor_buft_overrides = ctypes.addressof(self._overrides)
+            # A card copies fastest from pinned memory, which a mapped file is not.
+            params.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE
         for name, value in options.items():
             setattr(params, name, value)
         with library.captured_log() as self.log:
@@ -92,6 +109,18 @@ class Model:
         """Where each layer really is."""
         placed = re.findall(r"layer +(\d+) assigned to device (\w+)", "".join(self.log))
         return list(dict(placed).values())
+
+    def experts_in_ram(self) -> tuple[int, ...]:
+        """The layers whose experts really were moved there."""
+        moved = rf"blk\.(\d+){EXPERT_TENSORS}.* overridden to (?:CPU|\w+_Host)"
+        return tuple(sorted({int(found[1]) for found in re.finditer(moved, "".join(self.log))}))
+
+    def load_lora(self, path: str) -> Any:
+        with library.captured_log() as log:
+            adapter = llama_cpp.llama_adapter_lora_init(self.handle, os.fsencode(path))
+        if not adapter:
+            raise load_failure(f"the LoRA adapter {path}", log)
+        return adapter
 
     def close(self) -> None:
         llama_cpp.llama_model_free(self.handle)

@@ -1,0 +1,81 @@
+"""What the planner asks of a GPU worker, carried out by real workers on the CPU."""
+
+import shutil
+
+import pytest
+from faults import WHILE_LOADING
+from project import prompts
+from tiny_models import random_model
+
+# The real planner chooses these only for a GPU.
+PLANNED = """
+import sys
+if "child_main" not in sys.orig_argv[-1]:
+    from dataclasses import replace
+    from batchllm.planning import planner
+    make_plan = planner.make_plan
+    def changed(problem):
+        plan = make_plan(problem)
+        workers = tuple(replace(worker, {}) for worker in plan.workers)
+        return plan if problem.cautious else replace(plan, workers=workers)
+    planner.make_plan = changed
+"""
+TURNS, EXPERTS = PLANNED.format("contexts=2"), PLANNED.format("experts_in_ram=(1,)")
+ONLY_ON_TRIAL = "if sys._getframe(1).f_locals['assignment'].is_on_trial: {}"
+WRONG_NUMBERS = """
+if "child_main" in sys.orig_argv[-1]:
+    from batchllm.engine.llama.context import Context
+    outputs, seen = Context.outputs, []
+    def wrong(self, runs):
+        seen.append(self)
+        return [row + (0 if self is seen[0] else {}) for row in outputs(self, runs)]
+    Context.outputs = wrong
+"""
+IGNORED_OVERRIDES = """
+if "child_main" in sys.orig_argv[-1]:
+    from batchllm.engine.llama import model
+    overrides = model._overrides_to_ram
+    model._overrides_to_ram = lambda layers: overrides([99])
+"""
+
+
+@pytest.fixture
+def expected(project):
+    mixture = random_model(project.folder / "mixture.gguf", "qwen3moe")
+    resources = {"workers": 1, "slots": 8, "kv_type": "f32"}
+    project.set(models=mixture, resources=resources, temperature=5).write(prompts(100)).run()
+    found = project.column("output")
+    shutil.rmtree(project.output)
+    assert len(set(found)) > 50
+    return found
+
+
+def last_worker(project):
+    return project.history()[-1]["models"][-1]["plan"]["workers"][0]
+
+
+def test_two_contexts_and_experts_in_ram_give_the_same_answers(project, expected):
+    project.inject(PLANNED.format("contexts=2, experts_in_ram=(1,)"))
+    assert "Planning again" not in project.cli().stderr
+    assert project.column("output") == expected
+    worker = last_worker(project)
+    assert (worker["contexts"], worker["slots"], worker["experts_in_ram"]) == (2, 16, [1])
+
+
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [
+        (TURNS + WHILE_LOADING.format(ONLY_ON_TRIAL.format("os.abort()")), "while loading"),
+        (TURNS + WRONG_NUMBERS.format("5"), "different numbers"),
+        (TURNS + WRONG_NUMBERS.format("float('nan')"), "not finite"),
+        (EXPERTS + IGNORED_OVERRIDES, "llama.cpp kept those of ()"),
+    ],
+    ids=["crash", "disagreement", "nan", "placement"],
+)
+def test_a_plan_that_fails_its_start_up_check_gives_way(project, expected, fault, said):
+    project.inject(fault)
+    stderr = project.cli().stderr
+    assert said in stderr and stderr.count("Planning again") == 1
+    assert project.column("output") == expected
+    worker = last_worker(project)
+    assert (worker["contexts"], worker["experts_in_ram"]) == (1, [])
