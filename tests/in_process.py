@@ -7,6 +7,7 @@ from datetime import datetime
 
 import llama_cpp
 import numpy as np
+from tiny_models import TOKEN
 
 from batchllm.engine.intake import Intake
 from batchllm.engine.scheduler import Limits
@@ -95,3 +96,17 @@ class Reference:
         self.llama.eval(tokens)
         logits = self.llama.scores[: len(tokens)].astype(np.float64)
         return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+
+
+def worst_gap(path, answers, prompts):
+    """How far answers of eight tokens stray from the reference, in log probability."""
+    reference, gaps = Reference(path), []
+    for prompt, answer in zip(prompts, answers, strict=True):
+        before = reference.chat_tokens(prompt)
+        generated = [TOKEN[entry["token"].encode()] for entry in answer.logprobs]
+        expected = reference.logprobs(before + generated)[len(before) - 1 : -1]
+        assert len(generated) == 8
+        # Each token must be the reference's best, with the same probability.
+        gaps += list(abs(expected.max(axis=1) - [entry["logprob"] for entry in answer.logprobs]))
+        gaps += list(expected.max(axis=1) - expected[np.arange(8), generated])
+    return max(gaps)

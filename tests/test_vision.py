@@ -108,9 +108,9 @@ def test_our_kernels_in_the_encoder_agree_with_ggmls(smolvlm, monkeypatch):
     files, settings = ModelFiles(*smolvlm.values()), Settings(max_tokens=3, logprobs=0)
     take, tokens = Takeover._take, set()
 
-    def noting(self, node, own, kernel, *others):
+    def noting(self, node, kernel, *others):
         tokens.add((kernel == self._code.attend, node.ne[1] * node.ne[2] // 1024))
-        take(self, node, own, kernel, *others)
+        take(self, node, kernel, *others)
 
     def logprobs(kernels):
         engine = engine_for(files, settings, batch=512, kv_type="f16", threads=2, kernels=kernels)

@@ -205,7 +205,7 @@ class Resources(Section):
     threads: int | None = Field(default=None, ge=1, le=512)
     """Threads for each worker. Without `workers`, there is then one worker on a CPU."""
     slots: int | None = Field(default=None, ge=1, le=MAX_SLOTS)
-    """Concurrent sequences for each worker."""
+    """Concurrent sequences for each worker. A GPU worker may have two sets of them."""
     memory: Annotated[int, BeforeValidator(size_in_bytes), Field(ge=1 << 20)] | None = None
     """The most RAM to use, such as `32G`."""
     kv_type: Annotated[

@@ -1,12 +1,12 @@
 """Batched, prefix-shared decoding against one sequence at a time, in F32."""
 
-import numpy as np
 import pytest
-from in_process import Reference, answer_all, engine_for
-from tiny_models import TOKEN, random_model
+from in_process import Reference, answer_all, engine_for, worst_gap
+from tiny_models import random_model
 
 from batchllm.engine import prefix_cache
 from batchllm.engine.llama.context import CacheFullError
+from batchllm.engine.llama.model import quantize
 from batchllm.records import Settings
 
 PROMPTS = [
@@ -17,25 +17,12 @@ PROMPTS = [
 SETTINGS = Settings(max_tokens=8, logprobs=0)
 
 
-def worst_gap(path, answers, prompts=PROMPTS):
-    reference, gaps = Reference(path), []
-    for prompt, answer in zip(prompts, answers, strict=True):
-        before = reference.chat_tokens(prompt)
-        generated = [TOKEN[entry["token"].encode()] for entry in answer.logprobs]
-        expected = reference.logprobs(before + generated)[len(before) - 1 : -1]
-        assert len(generated) == 8
-        # Each token must be the reference's best, with the same probability.
-        gaps += list(abs(expected.max(axis=1) - [entry["logprob"] for entry in answer.logprobs]))
-        gaps += list(expected.max(axis=1) - expected[np.arange(8), generated])
-    return max(gaps)
-
-
 @pytest.mark.parametrize("slots", [3, 16])
 @pytest.mark.parametrize("architecture", ["llama", "mamba", "lfm2", "qwen35", "gemma3"])
 def test_batches_agree_with_one_sequence_at_a_time(tmp_path, architecture, slots):
     path = random_model(tmp_path / "model.gguf", architecture)
     answers = answer_all(engine_for(path, SETTINGS, slots, cells=256 * (1 + slots // 8)), PROMPTS)
-    assert worst_gap(path, answers) < 0.01
+    assert worst_gap(path, answers, PROMPTS) < 0.01
     reuse = sum(a.cached_tokens for a in answers) / sum(a.prompt_tokens for a in answers)
     assert reuse > (0.55 if architecture == "llama" or slots > 3 else 0.4)
 
@@ -43,7 +30,7 @@ def test_batches_agree_with_one_sequence_at_a_time(tmp_path, architecture, slots
 def test_the_comparison_catches_a_wrongly_shared_prefix(tiny, monkeypatch):
     common_length = prefix_cache.common_length
     monkeypatch.setattr(prefix_cache, "common_length", lambda a, b: common_length(a, b) + 1)
-    assert worst_gap(tiny, answer_all(engine_for(tiny, SETTINGS), PROMPTS)) > 0.1
+    assert worst_gap(tiny, answer_all(engine_for(tiny, SETTINGS), PROMPTS), PROMPTS) > 0.1
 
 
 def test_a_cache_smaller_than_counted_on_loses_no_row(tiny):
@@ -94,3 +81,13 @@ def test_the_real_model_agrees_with_one_sequence_at_a_time(smol):
         expected = reference.logprobs(before)[-1].max()
         assert answer.logprobs[0]["logprob"] == pytest.approx(expected, abs=0.1)
     assert answers[1].cached_tokens > 15
+
+
+@pytest.mark.parametrize("architecture", ["gemma3", "lfm2", "qwen35"])
+def test_weights_widened_to_bf16_are_the_same_model(tmp_path, architecture):
+    path = random_model(tmp_path / "model.gguf", architecture)
+    quantize(str(path), narrow := str(tmp_path / "narrow.gguf"), "Q8_0", threads=1, widen=False)
+    for kind in ("F32", "BF16"):
+        quantize(narrow, str(tmp_path / f"{kind}.gguf"), kind, threads=1, widen=True)
+    answers = answer_all(engine_for(tmp_path / "BF16.gguf", SETTINGS), PROMPTS)
+    assert worst_gap(tmp_path / "F32.gguf", answers, PROMPTS) < 0.2

@@ -27,9 +27,9 @@ def taken(monkeypatch):
     """The names of the kernels that get a node."""
     names, take = set(), Takeover._take
 
-    def noting(self, node, own, kernel, *others):
+    def noting(self, node, kernel, *others):
         names.add(next(name for name, address in vars(self._code).items() if address == kernel))
-        take(self, node, own, kernel, *others)
+        take(self, node, kernel, *others)
 
     monkeypatch.setattr(Takeover, "_take", noting)
     return names
@@ -52,11 +52,25 @@ def differences(ours, theirs):
 
 
 @pytest.mark.parametrize(("threads", "bits"), [(1, 16), (3, 16), (2, 0)])
-@pytest.mark.parametrize("architecture", ["llama", "lfm2", "gemma3"])
+@pytest.mark.parametrize("architecture", ["llama", "lfm2", "gemma3", "qwen3moe"])
 def test_each_architecture_agrees_with_ggml(tmp_path, taken, architecture, threads, bits):
     path = random_model(tmp_path / "model.gguf", architecture)
     assert differences(answers(path, bits, threads=threads), answers(path)).max() < 0.05
     assert taken == ({"attend", "multiply"} if bits else {"attend"})
+
+
+@pytest.mark.parametrize("instructions", RUNNABLE)
+@pytest.mark.parametrize(("threads", "slots"), [(1, 33), (3, 7)])
+def test_a_delta_net_agrees_with_ggml(tmp_path, taken, instructions, threads, slots):
+    """Uneven answers, so that states are shared, change places and make way for others."""
+    path = random_model(tmp_path / "model.gguf", "qwen35")
+    settings = Settings(max_tokens=12, logprobs=0, stop=("e", "k", "t"))
+    sizes = {"threads": threads, "slots": slots, "kv_type": "f32"}
+    engine = engine_for(path, settings, kernels=KernelChoice(instructions), **SIZES | sizes)
+    ours = answer_all(engine, PROMPTS)
+    assert len({answer.output_tokens for answer in ours}) > 3
+    assert differences(ours, answers(path, None, settings, **sizes)).max() < 1e-3
+    assert taken == {"attend", "set_aside_states", "delta_net", "convolve", "pass_on"}
 
 
 def test_a_real_model_stays_as_close_to_f32_as_under_ggml(smol, tmp_path, taken):

@@ -3,15 +3,17 @@
 import threading
 
 import pytest
-from in_process import answer_all, engine_for
+from in_process import answer_all, engine_for, engines_for, request
 
 from batchllm.engine import constraints, loop
 from batchllm.engine.crew import Crew
 from batchllm.engine.intake import Intake
 from batchllm.engine.llama.context import Context
+from batchllm.engine.turns import Turns
 from batchllm.errors import RowError
 from batchllm.job.grammars import constraint_from
 from batchllm.records import Sampling, Settings
+from batchllm.runner.worker import deal
 
 PROMPTS = [f"row {n}" for n in range(64)]
 PATTERN = constraint_from("regex", "[a-f]{3}-[g-z]{2,4}")
@@ -102,3 +104,33 @@ def test_an_error_on_a_helper_thread_is_not_swallowed():
 
     with pytest.raises(MemoryError):
         Crew(2).for_each(on_a_helper_only, range(64))
+
+
+def test_one_context_has_a_batch_running_while_the_other_is_read(tiny, monkeypatch):
+    turns, running, overlaps = Turns(engines_for(tiny, contexts=2)), set(), []
+    compute, outputs = Context.compute, Context.outputs
+
+    def starting(context, batch):
+        running.update([context] if batch else [])
+        compute(context, batch)
+
+    def reading(context, runs):
+        running.discard(context)
+        overlaps.extend([bool(running)] if runs else [])
+        return outputs(context, runs)
+
+    monkeypatch.setattr(Context, "compute", starting)
+    monkeypatch.setattr(Context, "outputs", reading)
+    deal([request(prompt, n) for n, prompt in enumerate(PROMPTS)], turns.engines)
+    answers = {}
+    while turns.busy:
+        answers |= turns.step()
+    assert sum(overlaps) > 0.9 * len(overlaps)
+    alone = answer_all(engine_for(tiny), PROMPTS)
+    assert [answers[n].output for n in range(64)] == [answer.output for answer in alone]
+
+
+def test_questions_on_one_document_go_to_one_context(tiny):
+    engines = engines_for(tiny, contexts=2)
+    deal([request(f"{letter * 200} {n}") for letter in "abcde" for n in range(7)], engines)
+    assert sorted(len(engine.requests) for engine in engines) == [14, 21]

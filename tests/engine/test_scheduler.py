@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from collections import deque
 
 import pytest
 from hypothesis import given, settings
@@ -23,6 +24,7 @@ class SimulatedCache:
 
     def copy(self, donor, slot, length):
         assert not self.slots[slot]
+        assert length <= (self.limits.max_shared or length) or donor.backtracks or not donor.tokens
         self._check_reachable(donor.slot, length)
         self.slots[slot] = self.slots[donor.slot][:length]
 
@@ -51,10 +53,10 @@ def drive(limits, sequences, chance, restart_share=0.0):
     """Run everything to its end. Returns the cache, and the running count at each step."""
     cache = SimulatedCache(limits)
     scheduler = Scheduler(limits, cache)
-    for each in sequences:
-        scheduler.add(each)
-    finished, running = [], []
-    while scheduler.waiting or scheduler.running:
+    finished, running, queue = [], [], deque(sequences)
+    while queue or scheduler.waiting or scheduler.running:
+        while queue and scheduler.wanted > 0:
+            scheduler.add(queue.popleft())
         batch = scheduler.next_batch()
         if chance.random() < restart_share and len(running) < 200:
             scheduler.restart()
@@ -93,11 +95,12 @@ def sequence(tokens, room, **others):
     spare=st.integers(0, 150),
     batch=st.integers(1, 40),
     window=st.sampled_from([NO_WINDOW, NO_WINDOW, 0, 12]),
+    max_shared=st.sampled_from([None, None, 9]),
     in_order=st.booleans(),
     restart_share=st.sampled_from([0, 0, 0.05]),
 )
 def test_every_sequence_sees_its_own_tokens_within_all_limits(
-    seed, slots, spare, batch, window, in_order, restart_share
+    seed, slots, spare, batch, window, max_shared, in_order, restart_share
 ):
     chance = random.Random(seed)
     stems = [[chance.randrange(3) for _ in range(chance.randrange(12))] for _ in range(4)]
@@ -112,20 +115,18 @@ def test_every_sequence_sees_its_own_tokens_within_all_limits(
     if in_order:
         sequences.sort(key=lambda each: each.tokens)
     cells = max(each.max_length for each in sequences) + spare
-    drive(Limits(slots, cells, batch, window), sequences, chance, restart_share)
+    limits = Limits(slots, cells, batch, window, max_shared if window == 12 else None)
+    drive(limits, sequences, chance, restart_share)
 
 
-def test_each_level_of_a_shared_prefix_is_computed_once():
-    instruction, documents = [0] * 50, [[n] * 100 for n in range(1, 21)]
+@pytest.mark.parametrize("slots", [16, 256])
+@pytest.mark.parametrize("window", [NO_WINDOW, 30, 0])
+def test_each_level_of_a_shared_prefix_is_computed_once(window, slots):
+    instruction, documents = [0] * 50, [[n] * 100 for n in range(1, 61)]
     prompts = [[*instruction, *d, *[100 + q] * 5] for d in documents for q in range(6)]
-    cache, _ = drive(Limits(16, 2000, 64), [sequence(p, 0) for p in prompts], random.Random(0))
-    assert cache.computed == 50 + 20 * 100 + 120 * 5
-
-
-def test_a_model_that_cannot_rewind_still_shares_within_a_refill():
-    sequences = [sequence([*[0] * 100, n, n], 0) for n in range(1, 17)]
-    cache, _ = drive(Limits(16, 2000, 64, window=0), sequences, random.Random(0))
-    assert cache.computed == 100 + 16 * 2
+    sequences = [sequence(prompt, 0) for prompt in prompts]
+    cache, _ = drive(Limits(slots, 2000, 64, window), sequences, random.Random(0))
+    assert cache.computed == 50 + 60 * 100 + 360 * 5
 
 
 @pytest.mark.parametrize("window", [NO_WINDOW, 50, 0])

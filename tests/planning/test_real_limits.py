@@ -121,7 +121,7 @@ def test_widened_weights_are_the_same_model(project, smol):
     project.inject(  # as if this were a GPU
         "import batchllm.planning.planner as p, batchllm.planning.widening as w\n"
         "p._with_kernels = lambda plan: p._widened(plan, [])\n"
-        "w._suits, w._TOKENS_TO_REPAY_MAKING, w._MIN_SLOTS = lambda plan: True, 0, 1"
+        "w._wider_format, w._TOKENS_TO_REPAY_MAKING, w._MIN_SLOTS = lambda plan: 'F16', 0, 1"
     )
     project.env["BATCHLLM_CACHE"] = str(cache := project.folder / "cache")
     cache.mkdir()

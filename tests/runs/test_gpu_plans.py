@@ -37,6 +37,23 @@ if "child_main" in sys.orig_argv[-1]:
     overrides = model._overrides_to_ram
     model._overrides_to_ram = lambda layers: overrides([99])
 """
+# Cards that compute on the CPU. A child notes its id when it probes, and when it loads the model.
+CARDS = """
+import os, sys
+if "child_main" in sys.orig_argv[-1]:
+    from dataclasses import replace
+    from batchllm.engine.llama import library, model
+    from batchllm.runner import loading
+    from batchllm.sizing import Gpu
+    cards = tuple(Gpu(f"Vulkan{{n}}", "card", 8 << 30, 8 << 30) for n in range({}))
+    describe, load = library.describe_build, model.Model.__init__
+    def on_the_cpu(self, path, gpus=(), layers=(), *others, **options):
+        with open({!r}, "a") as file:
+            print(os.getpid(), file=file)
+        load(self, path, (), (), *others, **options)
+    library.describe_build = lambda measure: replace(describe(measure), gpus=cards)
+    model.Model.__init__, loading.check_placement = on_the_cpu, lambda *_: None
+"""
 
 
 @pytest.fixture
@@ -79,3 +96,13 @@ def test_a_plan_that_fails_its_start_up_check_gives_way(project, expected, fault
     assert project.column("output") == expected
     worker = last_worker(project)
     assert (worker["contexts"], worker["experts_in_ram"]) == (1, [])
+
+
+@pytest.mark.parametrize(("cards", "processes"), [(1, 1), (2, 3)])
+def test_the_probe_goes_on_as_the_worker_of_a_single_card(project, cards, processes):
+    ids = project.folder / "ids"
+    project.set(resources={"workers": cards}).write(prompts(16))
+    project.inject(CARDS.format(cards, str(ids)))
+    project.cli()
+    assert last_worker(project)["device"].startswith("vulkan")
+    assert len(set(ids.read_text().split())) == processes

@@ -9,6 +9,7 @@ from numba import cfunc, types
 
 from batchllm.engine.kernels.activation import gelu
 from batchllm.engine.kernels.attention import attend
+from batchllm.engine.kernels.delta_net import convolve, delta_net, pass_on, set_aside_states
 from batchllm.engine.kernels.extension import OPTIONS, TARGET
 from batchllm.engine.kernels.products import multiply
 from batchllm.engine.kernels.quantizing import pack_panel
@@ -17,8 +18,7 @@ from batchllm.engine.kernels.watching import watch
 _ADDRESS, _INT = types.int64, types.int32
 _OPERATION = types.void(_ADDRESS, _INT, _INT, _ADDRESS)  # ggml_custom_op_t
 _EXPORTS: dict[Callable[..., Any], Any] = {
-    attend: _OPERATION,
-    gelu: _OPERATION,
+    **dict.fromkeys((attend, gelu, set_aside_states, delta_net, convolve, pass_on), _OPERATION),
     watch: types.int8(_ADDRESS, types.int8, _ADDRESS),  # ggml_backend_sched_eval_callback
 }
 if TARGET.tile:

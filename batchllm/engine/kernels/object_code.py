@@ -62,6 +62,8 @@ class Loaded:
         address = self._engine.get_function_address
         self.watch, self.attend = address("watch"), address("attend")
         self.multiply, self.gelu = address("multiply"), address("gelu")
+        self.set_aside_states, self.delta_net = address("set_aside_states"), address("delta_net")
+        self.convolve, self.pass_on = address("convolve"), address("pass_on")
         self.pack_panel = CFUNCTYPE(None, c_int64, c_int64, c_int64)(address("pack_panel"))
 
 

@@ -108,6 +108,34 @@ def sums_of_runs(builder: Any, vector: Any, _lanes: Any) -> Any:
     return vector
 
 
+@instruction(lambda _: types.float32)
+def total(builder: Any, vector: Any) -> Any:
+    while (lanes := vector.type.count) > 1:
+        low, high = (
+            _shuffle(builder, vector, vector, range(n, n + lanes // 2)) for n in (0, lanes // 2)
+        )
+        vector = builder.fadd(low, high, flags=["contract"])
+    return builder.extract_element(vector, I32(0))
+
+
+@instruction(lambda vector, _, step: VectorType(vector.dtype, vector.lanes // step.literal_value))
+def every(builder: Any, vector: Any, _first_lane: Any, _step: Any) -> Any:
+    """As `vector[first::step]`."""
+    first, step = (kind.literal_value for kind in builder.kinds[1:])
+    return _shuffle(builder, vector, vector, range(first, vector.type.count, step))
+
+
+@instruction(lambda vector, *_: VectorType(vector.dtype, 3 * vector.lanes))
+def interleaved(builder: Any, first: Any, second: Any, third: Any) -> Any:
+    """A lane of each in turn."""
+    lanes = first.type.count
+    halves = (
+        _shuffle(builder, *pair, range(2 * lanes)) for pair in ((first, second), (third, third))
+    )
+    order = (which * lanes + lane for lane in range(lanes) for which in range(3))
+    return _shuffle(builder, next(halves), next(halves), order)
+
+
 @instruction(_first)
 def hadamard(builder: Any, vector: Any) -> Any:
     """The Walsh-Hadamard transform, after fixed sign flips that spread out a constant vector."""
@@ -127,18 +155,20 @@ def power_of_two(builder: Any, exponents: Any) -> Any:
     """2^x to five digits for x < 127, and 0 below -60, where products would turn denormal."""
     floats, integers = exponents.type, ir.VectorType(I32, exponents.type.count)
 
-    def every(number: float) -> Any:
+    def constant(number: float) -> Any:
         return floats([number] * floats.count)
 
-    shifted = builder.fadd(exponents, every(1.5 * 2**23 + 127))  # the float's biased exponent
-    fraction = builder.fsub(exponents, builder.fsub(shifted, every(1.5 * 2**23 + 127)))
-    series = every(0.00133335581)
+    shifted = builder.fadd(exponents, constant(1.5 * 2**23 + 127))  # the float's biased exponent
+    fraction = builder.fsub(exponents, builder.fsub(shifted, constant(1.5 * 2**23 + 127)))
+    series = constant(0.00133335581)
     for coefficient in (0.00967175, 0.0555072, 0.240222, 0.693147, 1.0):
         product = builder.fmul(series, fraction, flags=["contract"])
-        series = builder.fadd(product, every(coefficient), flags=["contract"])
+        series = builder.fadd(product, constant(coefficient), flags=["contract"])
     whole = builder.shl(builder.bitcast(shifted, integers), integers([23] * floats.count))
     power = builder.fmul(series, builder.bitcast(whole, floats))
-    return builder.select(builder.fcmp_ordered("<", exponents, every(-60.0)), every(0.0), power)
+    return builder.select(
+        builder.fcmp_ordered("<", exponents, constant(-60.0)), constant(0.0), power
+    )
 
 
 def _dot(builder: Any, bits: int, sums: Any, left: Any, right: Any) -> Any:

@@ -12,6 +12,10 @@ QUAD = 4  # queries of one token that attend together
 CHUNK_CELLS = 48  # a block's scores for this many stay in the first-level cache
 # Attention's sources, in ggml's order.
 QUERIES, KEYS, VALUES, MASK, SINKS, MASK_CELLS = range(6)
+# A delta net's go on differently. We add the last two to nodes that we take.
+DECAYS, RATES, STATES, CACHED, CONVOLUTION_WEIGHTS = range(3, 8)
+STATE_SIZE = 128  # of a delta net's head, in both directions
+CHANNELS = 32  # that are convolved together
 
 
 class Parameters(Structure):
@@ -99,6 +103,7 @@ class Watch(Structure):
         ("attention", c_int64),
         ("unary", c_int64),
         ("gelu", c_int64),  # among the unary operations
+        ("copy", c_int64),
         ("product", c_int64),
         ("expert_product", c_int64),
         ("min_tokens", c_int64),  # of a product

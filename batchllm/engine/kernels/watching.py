@@ -24,6 +24,7 @@ def watch(address: int, _ask: int, settings: int) -> int:
     is_product = node.op == wanted.product or node.op == wanted.expert_product
     rows = node.ne[1] * node.ne[2] * node.ne[3]
     is_gelu = node.op == wanted.unary and node.op_params[0] == wanted.gelu
-    if node.op == wanted.attention or is_gelu or (is_product and rows >= wanted.min_tokens):
+    is_wanted = node.op == wanted.attention or node.op == wanted.copy or is_gelu
+    if is_wanted or (is_product and rows >= wanted.min_tokens):
         _call_back(wanted.callback, address)
     return 0

@@ -1,4 +1,4 @@
-"""Hands the products, attention and GELU in a CPU worker's graphs to our kernels.
+"""Hands the products, attention, delta nets and GELU in a CPU worker's graphs to our kernels.
 
 llama.cpp shows each node to a callback before it computes a graph, and the node can be turned
 into a custom operation there. ggml's own threads then run the kernel. A graph that is used again
@@ -21,6 +21,8 @@ from batchllm.engine.kernels.buffers import Buffers
 from batchllm.engine.kernels.object_code import loaded
 from batchllm.engine.kernels.structs import (
     BLOCK_ROWS,
+    CACHED,
+    CONVOLUTION_WEIGHTS,
     KEYS,
     MASK,
     MASK_CELLS,
@@ -32,6 +34,7 @@ from batchllm.engine.kernels.structs import (
     Tensor,
     Watch,
 )
+from batchllm.engine.llama.delta_net_nodes import LayerFinder
 from batchllm.engine.llama.graph import F16, F32, is_contiguous, operation
 from batchllm.engine.llama.packing import PackedWeights
 from batchllm.instructions import INSTRUCTION_SETS
@@ -53,6 +56,7 @@ class Takeover:
             attention=operation("FLASH_ATTN_EXT"),
             unary=operation("UNARY"),
             gelu=operation("GELU", unary=True),
+            copy=operation("CPY"),
             product=operation("MUL_MAT") if choice.bits else _NO_OPERATION,
             expert_product=operation("MUL_MAT_ID") if choice.bits else _NO_OPERATION,
             min_tokens=MIN_TOKENS,
@@ -63,6 +67,7 @@ class Takeover:
         self._quantized: tuple[int, ...] = ()  # what the buffer for inputs holds
         self._listed: list[tuple[int, ...]] = [(), ()]  # and each of the two for cell lists
         self._older_lists = cycle((0, 1))
+        self._delta_nets = LayerFinder()
 
     def attach(self, params: Any) -> None:
         """To the parameters of a context or a projector."""
@@ -82,13 +87,14 @@ class Takeover:
     def _look_at(self, address: int) -> None:
         try:
             node = Tensor.from_address(address)
-            own = Parameters.from_address(address + PARAMETERS)
             if node.op == self._watch.attention:
-                self._take_attention(node, own)
+                self._take_attention(node)
             elif node.op == self._watch.unary:
-                self._take_gelu(node, own)
+                self._take_gelu(node)
+            elif node.op == self._watch.copy:
+                self._take_delta_net(node)
             else:
-                self._take_product(node, own)
+                self._take_product(node)
         except BaseException as error:
             # ctypes would swallow the error, and the model would go on with wrong numbers.
             traceback.print_exc()
@@ -100,19 +106,32 @@ class Takeover:
         tensor.extra = tensor.extra or next(self._serials)
         return int(tensor.extra)
 
-    def _take(
-        self, node: Tensor, own: Parameters, kernel: int, operand: int, prepares: bool
-    ) -> None:
+    def _take(self, node: Tensor, kernel: int, operand: int = 0, prepares: bool = False) -> None:
+        own = _parameters(node)
         own.function, own.tasks, own.team = kernel, _ALL_THREADS, self._team
         own.operand, own.prepares = operand, prepares
         node.op = operation("CUSTOM")
 
-    def _take_gelu(self, node: Tensor, own: Parameters) -> None:
+    def _take_delta_net(self, copy: Tensor) -> None:
+        if not (layer := self._delta_nets.completed_by(copy)):
+            return
+        # The kernels write to the cache themselves, in place of the copies.
+        layer.gather.src[CACHED] = layer.recurrence.src[CACHED] = layer.store_states.src[1]
+        layer.concat.src[CACHED] = layer.store_inputs.src[1]
+        layer.concat.src[CONVOLUTION_WEIGHTS] = layer.convolution.src[1]
+        for each in (layer.store_idle, layer.store_states, layer.store_inputs):
+            each.op = operation("NONE")
+        self._take(layer.gather, self._code.set_aside_states)
+        self._take(layer.recurrence, self._code.delta_net)
+        self._take(layer.concat, self._code.convolve)
+        self._take(layer.convolution, self._code.pass_on)
+
+    def _take_gelu(self, node: Tensor) -> None:
         in_one_piece = is_contiguous(node.src[0]) and is_contiguous(ctypes.addressof(node))
         if node.type == F32 and node.ne[0] % ROTATION == 0 and in_one_piece:
-            self._take(node, own, self._code.gelu, 0, False)
+            self._take(node, self._code.gelu)
 
-    def _take_product(self, node: Tensor, own: Parameters) -> None:
+    def _take_product(self, node: Tensor) -> None:
         inputs, is_mixture = node.source(1), node.op == self._watch.expert_product
         has_a_hint = node.op_params[1]  # at a shortcut, such as a Hadamard transform
         if has_a_hint or inputs.type != F32 or not is_contiguous(node.src[1]):
@@ -128,9 +147,9 @@ class Takeover:
         prepares, self._quantized = needed != self._quantized, needed
         if prepares:
             self._buffers.fit_product(matrix, rows, self._target)
-        self._take(node, own, self._code.multiply, ctypes.addressof(matrix), prepares)
+        self._take(node, self._code.multiply, ctypes.addressof(matrix), prepares)
 
-    def _take_attention(self, node: Tensor, own: Parameters) -> None:
+    def _take_attention(self, node: Tensor) -> None:
         scale, alibi, soft_cap = (ctypes.c_float * 3).from_buffer(node.op_params)
         if alibi or soft_cap or not _is_plain_attention(node):
             return
@@ -143,9 +162,13 @@ class Takeover:
             self._listed[replaced] = needed
             columns = mask.ne[0] if mask else keys.ne[1]
             self._buffers.fit_attention(queries, keys, columns, replaced)
-        own.scale = scale * math.log2(math.e)
+        _parameters(node).scale = scale * math.log2(math.e)
         lists = self._buffers.cell_lists(self._listed.index(needed))
-        self._take(node, own, self._code.attend, lists, prepares)
+        self._take(node, self._code.attend, lists, prepares)
+
+
+def _parameters(node: Tensor) -> Parameters:
+    return Parameters.from_address(ctypes.addressof(node) + PARAMETERS)
 
 
 def _is_plain_attention(node: Tensor) -> bool:
