@@ -11,7 +11,7 @@ from batchllm.planning.machine import gpus_to_use
 from batchllm.planning.plan import Plan, Problem
 from batchllm.planning.reasons import oversubscription, reasons_for, refusal
 from batchllm.planning.widening import widening
-from batchllm.sizing import Gpu
+from batchllm.sizing import MAX_SLOTS, Gpu
 
 
 def make_plan(problem: Problem) -> Plan:
@@ -56,7 +56,8 @@ def _as_parallel(other: Plan, plan: Plan, share_of_slots: float) -> bool:
     def devices(plan: Plan) -> set[tuple[str, int, bool]]:
         return {(w.device, sum(w.gpu_layers), bool(w.experts_in_ram)) for w in plan.workers}
 
-    slots = [min(worker.slots for worker in each.workers) for each in (other, plan)]
+    # A second context only hides Python's time, so slots past one context's most do not count.
+    slots = [min(MAX_SLOTS, *(w.all_slots for w in each.workers)) for each in (other, plan)]
     return devices(other) == devices(plan) and slots[0] >= slots[1] * share_of_slots
 
 

@@ -188,7 +188,8 @@ class Answering:
                 log.warning(f"{error} Planning again, with the plainest use of the GPU.")
             except OutOfMemoryError as error:
                 self.stopper.check()
-                slot_cap = max(worker.slots for worker in progress.plan.workers) // 2
+                self._cautious |= bool(slot_cap) and progress.plan.is_on_trial  # the second time
+                slot_cap = max(worker.all_slots for worker in progress.plan.workers) // 2
                 if not slot_cap:
                     raise RunError(
                         f"Out of memory even with one slot ({error}). Free some memory, or use a "

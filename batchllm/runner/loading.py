@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable
+from itertools import product
 
 import numpy as np
 
 from batchllm.engine.intake import Intake
-from batchllm.engine.llama.context import Context
+from batchllm.engine.llama.context import Context, Floats
 from batchllm.engine.llama.model import Model
 from batchllm.engine.llama.takeover import Takeover
 from batchllm.engine.llama.vision import Projector
@@ -18,6 +19,7 @@ from batchllm.runner.protocol import Assignment
 from batchllm.sizing import WorkerPlan
 
 _TRIAL_TOKENS = 48  # a GPU takes its path for large batches from 32
+_TRIAL_ROWS, _TRIAL_STEPS = 4, 4  # CUDA records a graph once it has seen a batch repeat
 _MAX_DIFFERENCE = 0.01  # of the largest output
 
 
@@ -52,7 +54,7 @@ def load_engines(
             context.set_lora(adapter)
         context.warm_up()
     if assignment.is_on_trial:
-        _check_outputs(contexts, min(_TRIAL_TOKENS, plan.batch_tokens))
+        _try_out(contexts, plan, 0 if assignment.embeds else _TRIAL_STEPS)
     limits = Limits(plan.slots, plan.kv_tokens, plan.batch_tokens, model.window, plan.max_shared)
     intake = Intake(model, assignment.steps, assignment.today, limits, projector)
     return [Engine(context, intake, limits, plan.threads) for context in contexts]
@@ -77,15 +79,26 @@ def _check_experts(model: Model, plan: WorkerPlan) -> None:
         )
 
 
-def _check_outputs(contexts: list[Context], tokens: int) -> None:
-    """The same batch in all contexts at once must give the same, finite numbers."""
-    sequence = Sequence(list(range(tokens)), tokens, slot=0)
-    batch = [Run(sequence, 0, tokens)]
-    for context in contexts:
-        context.compute(batch)
-    outputs = np.array([context.outputs(batch)[0] for context in contexts])
-    for context in contexts:
+def _try_out(contexts: list[Context], plan: WorkerPlan, steps: int) -> None:
+    """A prefill and a few decoding steps, in all contexts at once."""
+    rows = min(_TRIAL_ROWS, plan.slots)
+    length = min(_TRIAL_TOKENS, plan.batch_tokens) // rows
+    sequences = [Sequence(list(range(n, n + length)), length, slot=n) for n in range(rows)]
+    start = 0
+    for _ in range(1 + steps):
+        batch = [Run(sequence, start, len(sequence.tokens)) for sequence in sequences]
+        for context in contexts:
+            context.compute(batch)
+        _check_outputs(np.array([np.concatenate(context.outputs(batch)) for context in contexts]))
+        start = len(sequences[0].tokens)
+        for sequence in sequences:
+            sequence.extend([start])
+    for context, sequence in product(contexts, sequences):
         context.keep(sequence, 0)
+
+
+def _check_outputs(outputs: Floats) -> None:
+    """A row for each context."""
     outputs = outputs[:, ~np.isneginf(outputs[0])]  # tokens that the model must never write
     if not outputs.size or not np.isfinite(outputs).all():
         raise ResourceError("A trial batch gave numbers that are not finite.")

@@ -37,7 +37,7 @@ class OutOfMemoryError(Exception):
 
 
 class FailedTrialError(Exception):
-    """A worker could not start under a plan that has a plainer one to give way to."""
+    """No worker came as far as an answer, under a plan that has a plainer one to give way to."""
 
 
 @dataclass(eq=False)
@@ -70,6 +70,7 @@ class Pool:
         self._workers: dict[Child, _Worker] = {}
         self._crashes_without_answer = self._kills = 0
         self._unexplained_crashes = 0.0
+        self._is_on_trial = assignment.is_on_trial  # until its first answer
 
     def run(self, plans: tuple[WorkerPlan, ...]) -> Generator[list[Answered], None, None]:
         """Yields several times a second, with or without answers. Close it to end the workers."""
@@ -146,10 +147,9 @@ class Pool:
         elif isinstance(event, Exited):
             return self._replace(worker, event.code)
         elif isinstance(event, Raised):
-            if self._assignment.is_on_trial and not worker.watchdog:
-                raise FailedTrialError(str(event.error))
-            out_of_memory = isinstance(event.error, MemoryError)
-            raise OutOfMemoryError(str(event.error)) if out_of_memory else event.error
+            if isinstance(event.error, MemoryError):
+                raise OutOfMemoryError(str(event.error))
+            raise FailedTrialError(str(event.error)) if self._is_on_trial else event.error
         return []
 
     def _take_report(self, worker: _Worker, report: Report) -> list[Answered]:
@@ -158,7 +158,7 @@ class Pool:
         worker.busy_slots = report.busy_slots
         self._progress.counters.add(report.counters)
         if report.answers:
-            self._crashes_without_answer = 0
+            self._crashes_without_answer, self._is_on_trial = 0, False
             forgiven = len(report.answers) / _ANSWERS_THAT_FORGIVE_A_CRASH
             self._unexplained_crashes = max(0, self._unexplained_crashes - forgiven)
         requests = ((worker.held.pop(ticket), answer) for ticket, answer in report.answers)
@@ -179,13 +179,13 @@ class Pool:
         if fatal := child.fatal(code):
             raise fatal
         how = "hung" if worker.hung else describe_exit(code)
-        was_killed_once = code == -_SIGKILL and not worker.failed_loads  # maybe from outside
-        if self._assignment.is_on_trial and not worker.watchdog and not was_killed_once:
-            raise FailedTrialError(f"A worker {how} while loading; see {child.log}.")
         self._kills += code == -_SIGKILL and not worker.hung
         if "out of memory" in child.log_text() or (self._kills >= 3 and worker.plan.slots > 1):
             self._kills = 0
             raise OutOfMemoryError(f"a worker {how}")
+        may_be_from_outside = code == -_SIGKILL and not worker.hung and self._kills == 1
+        if self._is_on_trial and not may_be_from_outside:
+            raise FailedTrialError(f"A worker {how} before its first answer; see {child.log}.")
 
         held, culprit = list(worker.held.values()), None
         if not worker.watchdog and worker.isolating:

@@ -177,6 +177,11 @@ def test_a_24_gb_card_widens_an_8b_model_and_stays_busy():
     assert made.widened and [(w.contexts, w.slots) for w in made.workers] == [(2, 256)]
 
 
+@pytest.mark.parametrize(("free_gib", "widened"), [(23.5, False), (39, True), (47, True)])
+def test_widening_weighs_the_slots_of_both_contexts(free_gib, widened):
+    assert plan(machine(free_gib), model(4.6, 128), SHAPE, WeightCache(50 * GIB)).widened == widened
+
+
 def test_a_70b_model_is_overlapped_on_one_card_or_two():
     for cards in ([79], [32, 32]):
         (worker,) = plan(machine(*cards), model(40, 320, 80), QUESTIONS).workers

@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from faults import WHILE_LOADING
+from faults import IN_A_STEP, WHILE_LOADING
 from project import prompts
 from tiny_models import random_model
 
@@ -22,6 +22,9 @@ if "child_main" not in sys.orig_argv[-1]:
 """
 TURNS, EXPERTS = PLANNED.format("contexts=2"), PLANNED.format("experts_in_ram=(1,)")
 ONLY_ON_TRIAL = "if sys._getframe(1).f_locals['assignment'].is_on_trial: {}"
+IN_THE_SECOND_CONTEXT = "if Context.__dict__.get('first', self) is not self: os.abort()\n" + (
+    "        if b'corpus' in text: Context.first = self"
+)
 WRONG_NUMBERS = """
 if "child_main" in sys.orig_argv[-1]:
     from batchllm.engine.llama.context import Context
@@ -82,12 +85,13 @@ def test_two_contexts_and_experts_in_ram_give_the_same_answers(project, expected
 @pytest.mark.parametrize(
     ("fault", "said"),
     [
-        (TURNS + WHILE_LOADING.format(ONLY_ON_TRIAL.format("os.abort()")), "while loading"),
+        (TURNS + WHILE_LOADING.format(ONLY_ON_TRIAL.format("os.abort()")), "first answer"),
+        (TURNS + IN_A_STEP.format(IN_THE_SECOND_CONTEXT), "first answer"),
         (TURNS + WRONG_NUMBERS.format("5"), "different numbers"),
         (TURNS + WRONG_NUMBERS.format("float('nan')"), "not finite"),
         (EXPERTS + IGNORED_OVERRIDES, "llama.cpp kept those of ()"),
     ],
-    ids=["crash", "disagreement", "nan", "placement"],
+    ids=["crash", "crash on rows", "disagreement", "nan", "placement"],
 )
 def test_a_plan_that_fails_its_start_up_check_gives_way(project, expected, fault, said):
     project.inject(fault)
@@ -106,3 +110,10 @@ def test_the_probe_goes_on_as_the_worker_of_a_single_card(project, cards, proces
     project.cli()
     assert last_worker(project)["device"].startswith("vulkan")
     assert len(set(ids.read_text().split())) == processes
+
+
+def test_a_plan_that_runs_out_of_memory_only_loses_half_its_slots(project, expected):
+    fault = "if len(self._slot_ids) > 4: raise MemoryError('cudaMalloc failed')"
+    project.inject(EXPERTS + WHILE_LOADING.format(fault))
+    assert "fewer slots" in project.cli().stderr
+    assert (last_worker(project)["slots"], last_worker(project)["experts_in_ram"]) == (4, [1])

@@ -15,6 +15,7 @@ from batchllm.engine.kernels.structs import (
     Tensor,
 )
 from batchllm.instructions import InstructionSet
+from batchllm.sizing import MAX_SLOTS
 
 _ALIGNMENT = 64
 
@@ -43,6 +44,7 @@ class Buffers:
     def __init__(self, threads: int) -> None:
         self.team, self._threads = Team(), threads
         self._inputs, self._softmax, self._scratch = _Buffer(), _Buffer(), _Buffer()
+        self.state_moves = (ctypes.c_int32 * MAX_SLOTS)()
         # A model with a sliding window has two masks, whose layers take turns.
         self._lists = [(CellLists(), _Buffer()) for _ in range(2)]
 

@@ -3,6 +3,8 @@
 ggml copies every state three times for each batch. Here only those that change places are copied.
 """
 
+from typing import Any
+
 import numpy as np
 
 from batchllm.engine.kernels.extension import kernel, pointer
@@ -13,13 +15,14 @@ from batchllm.engine.kernels.structs import (
     CONVOLUTION_WEIGHTS,
     DECAYS,
     KEYS,
+    PARAMETERS,
     QUERIES,
     RATES,
     STATE_SIZE,
     STATES,
     VALUES,
 )
-from batchllm.engine.kernels.teamwork import tensor_at
+from batchllm.engine.kernels.teamwork import parameters_at, tensor_at
 
 _ROWS = 32  # of a head's state; they stay in the first-level cache for all of a run's tokens
 _BLOCKS = STATE_SIZE // _ROWS
@@ -37,20 +40,22 @@ def _copy_share(source: int, target: int, count: int, thread: int, threads: int)
 
 
 @kernel
-def _origin(gather: int, number: int) -> int:
-    """The address in the cache at which a state is before the batch."""
-    node = tensor_at(gather)
-    cache, row = tensor_at(node.src[0]), pointer(tensor_at(node.src[1]).data, np.int32)[number]
-    return int(cache.data + row * cache.nb[1])
+def _moves(address: int) -> Any:
+    """For each state, whether it moves. ggml may reuse the indices' memory after GET_ROWS."""
+    return pointer(parameters_at(address + PARAMETERS).operand, np.int32)
 
 
 def set_aside_states(address: int, thread: int, threads: int, _team: int) -> None:
     """In place of GET_ROWS. A state that moves could be overwritten before it is read."""
     node = tensor_at(address)
+    cache, rows = tensor_at(node.src[0]), pointer(tensor_at(node.src[1]).data, np.int32)
     for number in range(node.ne[1]):
-        origin, offset = _origin(address, number), number * node.nb[1]
-        if origin != tensor_at(node.src[CACHED]).data + offset:
+        origin, offset = cache.data + rows[number] * cache.nb[1], number * node.nb[1]
+        moves = origin != tensor_at(node.src[CACHED]).data + offset
+        if moves:
             _copy_share(origin, node.data + offset, node.ne[0], thread, threads)
+        if thread == 0:
+            _moves(address)[number] = moves
 
 
 @kernel
@@ -89,15 +94,14 @@ def delta_net(address: int, thread: int, threads: int, _team: int) -> None:
     heads, sequences = values.ne[1], values.ne[3]
     # Idle sequences whose states had to make way for those of the batch.
     for number in range(sequences, aside.ne[1]):
-        offset = number * aside.nb[1]
-        if _origin(gather, number) != cached + offset:
+        if _moves(gather)[number]:
+            offset = number * aside.nb[1]
             _copy_share(aside.data + offset, cached + offset, aside.ne[0], thread, threads)
     tasks = sequences * heads * _BLOCKS
     for task in range(tasks * thread // threads, tasks * (thread + 1) // threads):
         sequence, head = task // (heads * _BLOCKS), task // _BLOCKS % heads
-        has_moved = _origin(gather, sequence) != cached + sequence * aside.nb[1]
         offset = task * _ROWS * STATE_SIZE * 4
-        old = (aside.data if has_moved else cached) + offset
+        old = (aside.data if _moves(gather)[sequence] else cached) + offset
         _update_rows(address, old, cached + offset, sequence, head, task % _BLOCKS * _ROWS)
 
 

@@ -25,7 +25,7 @@ class Parameters(Structure):
         ("function", c_int64),
         ("tasks", c_int64),
         ("team", c_int64),
-        ("operand", c_int64),  # a product's Matrix, or attention's CellLists
+        ("operand", c_int64),  # a product's Matrix, attention's CellLists, or states' moves
         ("prepares", c_int32),  # or else an earlier node has left its inputs or cell lists ready
         ("scale", c_float),
     )

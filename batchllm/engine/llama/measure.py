@@ -68,7 +68,8 @@ def measure(model: Model, parts: list[str], embed: bool, kv_type: str) -> ModelN
         compute_per_slot = max(0, compute(wider) - compute(base)) // (_SLOTS - 1)
     activations = compute(base) / _BATCH - mask_bytes * _CELLS * bool(kv_per_token)
 
-    tensors = [tensor for part in parts for tensor in read_tensors(part)]
+    unused = set(re.findall(r"has unused tensor (\S+)", "".join(model.log)))  # as of draft layers
+    tensors = [t for part in parts for t in read_tensors(part) if t.name not in unused]
     count = len(model.layer_devices())
     layers, input_layer = _by_layer({t.name: t.size for t in tensors}, count, embed)
     parameters, input_parameters = _by_layer({t.name: t.parameters for t in tensors}, count, embed)

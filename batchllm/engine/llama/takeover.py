@@ -121,7 +121,8 @@ class Takeover:
         layer.concat.src[CONVOLUTION_WEIGHTS] = layer.convolution.src[1]
         for each in (layer.store_idle, layer.store_states, layer.store_inputs):
             each.op = operation("NONE")
-        self._take(layer.gather, self._code.set_aside_states)
+        moves = ctypes.addressof(self._buffers.state_moves)
+        self._take(layer.gather, self._code.set_aside_states, moves)
         self._take(layer.recurrence, self._code.delta_net)
         self._take(layer.concat, self._code.convolve)
         self._take(layer.convolution, self._code.pass_on)
