@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 DEMO := examples/quickstart
+IN_PARALLEL := --numprocesses 2 --dist loadfile
 
 .PHONY: demo test test-vision test-lowest lint docs check-package
 
@@ -13,14 +14,14 @@ demo: .venv/installed
 	@$(BIN)/python $(DEMO)/show.py
 
 test: .venv/installed-dev
-	$(BIN)/pytest
+	$(BIN)/pytest $(IN_PARALLEL)
 
 # Converting SmolVLM needs PyTorch, which gets an environment of its own.
 test-vision: .venv/installed-dev .venv-torch/installed
 	$(BIN)/pytest -m vision
 
 test-lowest: .venv/installed
-	.ci/check-lowest $(BIN)/python
+	.ci/check-lowest $(BIN)/python $(IN_PARALLEL)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

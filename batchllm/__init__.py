@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
     from batchllm.job.loading import JobSource
-    from batchllm.runner.progress import RunSummary
     from batchllm.runner.status import Status
+    from batchllm.workers.progress import Observer, RunSummary
 
 __version__ = "0.1.0"
 __all__ = [
@@ -58,25 +58,22 @@ def run(
 
     Failed rows raise nothing: they are counted in the summary, and marked in the results.
     """
-    from batchllm.runner.standby import Standby
+    from batchllm.runner.start import start_run
+    from batchllm.runner.stopping import Stopper
 
-    with Standby() as standby:
-        from batchllm.cli.progress_view import ProgressView
-        from batchllm.job.loading import load_job
-        from batchllm.records import Shard
-        from batchllm.runner.progress import Observer, RunSummary
-        from batchllm.runner.run import RunOptions, run_job
-        from batchllm.runner.stopping import Stopper
+    def new_observer() -> Observer:
+        from batchllm.cli.progress_view import observer_for
 
-        if not isinstance(shard, tuple | list) or len(shard) != 2:
-            raise SpecError(f"`shard` is a pair such as (0, 4), not {shard!r}.")
-        if not isinstance(max_time, int | float | None):
-            raise SpecError(f"`max_time` is a number of seconds, not {max_time!r}.")
-        options, summary = RunOptions(limit, Shard(*shard), retry_failed), RunSummary()
-        view = ProgressView() if progress else Observer()
-        with Stopper(max_time) as stopper:
-            run_job(load_job(job), options, stopper, view, summary, standby)
-    return summary
+        return observer_for(quiet=not progress)
+
+    if not isinstance(shard, tuple | list) or len(shard) != 2:
+        raise SpecError(f"`shard` is a pair such as (0, 4), not {shard!r}.")
+    if not isinstance(max_time, int | float | None):
+        raise SpecError(f"`max_time` is a number of seconds, not {max_time!r}.")
+    stopper = Stopper(max_time)
+    return start_run(
+        job, stopper, new_observer, shard=shard, limit=limit, retry_failed=retry_failed
+    )
 
 
 def plan(job: JobSource) -> dict[str, Any]:
@@ -100,9 +97,9 @@ def results(job: JobSource) -> pa.Table:
     import pyarrow as pa
 
     from batchllm.job.loading import load_job
-    from batchllm.runner.workspace import reading
+    from batchllm.output.results import Results
+    from batchllm.pipeline.workspace import reading
 
     with reading(load_job(job, check_models=False)) as workspace:
-        workspace.stage()
-        joined = workspace.results()
+        joined = Results(workspace.select_all())
         return pa.concat_tables([joined.schema.empty_table(), *joined])

@@ -12,6 +12,7 @@ from batchllm.records import Row
 _STREAMING = {"buffer_size": 1 << 20, "pre_buffer": False, "page_checksum_verification": True}
 _CELL_BYTES = 8  # also an empty one's
 _FIRST_ROWS = 16
+_ROWS_BYTES = 8 << 20
 
 
 def rows_of(tables: Iterable[pa.Table]) -> Iterator[Row]:
@@ -19,18 +20,21 @@ def rows_of(tables: Iterable[pa.Table]) -> Iterator[Row]:
         for index, field in enumerate(table.schema):
             if "[ns" in str(field.type):  # at any depth
                 table = table.set_column(index, field.name, _without_nanoseconds(table[index]))
-        yield from table.to_pylist()
+        # A dictionary's long text is spelled out in each of its rows.
+        longest = sum(max(map(longest_entries, c.chunks), default=0) for c in table.columns)
+        for batch in table.to_batches(max(1, _ROWS_BYTES // longest) if longest else None):
+            yield from batch.to_pylist()
 
 
 def parquet_tables(
-    source: Any, rows: int, size: int, columns: list[str] | None = None
+    source: Any, rows: int, size: int, columns: list[str] | None = None, groups: range | None = None
 ) -> Iterator[pa.Table]:
     """A Parquet file in tables of at most that many rows, and of about that many bytes."""
     with pq.ParquetFile(source, **_STREAMING) as file:
         gathered: list[pa.RecordBatch] = []
         count = weight = 0
         has_dictionaries = any("dictionary" in str(kind) for kind in file.schema_arrow.types)
-        for group in range(file.num_row_groups):
+        for group in groups or range(file.num_row_groups):
             safe = max(
                 1, min(rows, size // _widest_row(source, file, group, columns, size // rows))
             )

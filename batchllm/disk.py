@@ -1,6 +1,7 @@
 """Writing and locking that hold up under kills, suspensions and on shared file systems."""
 
 import glob
+import hashlib
 import json
 import logging
 import os
@@ -81,6 +82,11 @@ def checksum(path: Path) -> str:
     return f"{value:08x}"
 
 
+def digest_of(*values: Any) -> str:
+    """Of values that JSON can hold."""
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:24]
+
+
 def sealed(value: dict[str, Any]) -> dict[str, Any]:
     """With a checksum, as a flipped bit often leaves JSON valid."""
     return {**value, "checksum": f"{zlib.crc32(json.dumps(value).encode()):08x}"}
@@ -95,13 +101,17 @@ def unsealed(text: bytes) -> Any:
     return value
 
 
-def write_json(path: Path, value: Any, scratch: Path | None = None) -> None:
-    with replacing(path, scratch) as temporary:
+def write_json(
+    path: Path, value: Any, scratch: Path | None = None, like: Path | None = None
+) -> None:
+    with replacing(path, scratch, like) as temporary:
         temporary.write_text(json.dumps(value, indent=1), encoding="utf-8")
 
 
-def write_note(path: Path, value: dict[str, Any], scratch: Path | None = None) -> None:
-    write_json(path, sealed(value), scratch)
+def write_note(
+    path: Path, value: dict[str, Any], scratch: Path | None = None, like: Path | None = None
+) -> None:
+    write_json(path, sealed(value), scratch, like)
 
 
 def read_note(path: Path, kind: type = dict) -> Any:

@@ -32,8 +32,8 @@ class InputError(UnusableError):
     """An input file is missing or cannot be read."""
 
 
-class FileGoneError(InputError):
-    """An input file was removed between being listed and being read."""
+class InputChangedError(InputError):
+    """An input was removed or changed between being listed and being read."""
 
 
 class ModelError(UnusableError):

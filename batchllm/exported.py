@@ -5,11 +5,11 @@ import os
 from pathlib import Path
 
 from batchllm.disk import read_note, signature, write_note
-from batchllm.layout import Layout
+from batchllm.layout import OutputLayout
 
 
 class Exported:
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: OutputLayout) -> None:
         self._layout = layout
         self._notes = sorted(layout.exports.glob("*.json"))
         # A note's name is enough to know its file again, wherever that has moved.

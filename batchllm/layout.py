@@ -1,18 +1,31 @@
 """Every path in an output folder."""
 
+import hashlib
+import re
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePath
+from typing import NamedTuple
 
 from batchllm.records import Shard
 
 
+class ResultsFile(NamedTuple):
+    path: Path
+    checksums: Path  # a note that tells damage from a change of rows
+    published: Path  # a note of the inputs and answers that it holds
+
+
 @dataclass(frozen=True)
-class Layout:
+class OutputLayout:
     output: Path
 
     @property
     def results(self) -> Path:
         return self.output / "results.parquet"
+
+    @property
+    def results_by_file(self) -> Path:
+        return self.output / "results"
 
     @property
     def previous(self) -> Path:
@@ -35,12 +48,26 @@ class Layout:
         return self.state / "rows"
 
     @property
-    def published(self) -> Path:
-        return self.state / "published.json"
+    def staged(self) -> Path:
+        return self.state / "staged"
 
     @property
-    def results_checksums(self) -> Path:
-        return self.state / "results.json"
+    def one_file(self) -> ResultsFile:
+        return ResultsFile(self.results, self.state / "results.json", self.state / "published.json")
+
+    def file_for(self, source: str) -> ResultsFile:
+        """Under `publish: per_file`. The hash tells files of the same name apart."""
+        name = re.sub(r"[^\w.-]", "_", PurePath(source).name).lstrip("._")[:50]
+        return self._named(f"{name}-{hashlib.sha256(source.encode()).hexdigest()[:12]}")
+
+    def files_by_source(self) -> list[ResultsFile]:
+        """Those that have been written."""
+        notes = (self.state / "published").glob("*.results.json")
+        return [self._named(note.name.removesuffix(".results.json")) for note in notes]
+
+    def _named(self, name: str) -> ResultsFile:
+        notes = (self.state / "published" / f"{name}.{of}.json" for of in ("results", "published"))
+        return ResultsFile(self.results_by_file / f"{name}.parquet", *notes)
 
     @property
     def exports(self) -> Path:
@@ -103,8 +130,12 @@ class Layout:
         """Whether an input pattern must not see this file, lest results be fed back in."""
         if not path.is_relative_to(self.output):
             return False
-        ours = path == self.results or any(map(path.is_relative_to, (self.state, self.previous)))
-        return ours or not pattern.resolve().is_relative_to(self.output)
+        return self.is_ours(path) or not pattern.resolve().is_relative_to(self.output)
+
+    def is_ours(self, path: Path) -> bool:
+        if path.parent == self.results_by_file:
+            return bool(re.search(r"-[0-9a-f]{12}\.parquet$", path.name))
+        return path == self.results or any(map(path.is_relative_to, (self.state, self.previous)))
 
 
 def _label(shard: Shard) -> str:

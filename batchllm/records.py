@@ -6,6 +6,8 @@ import math
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from batchllm.task_kinds import TASK_KINDS, TaskKind, TaskName
+
 if TYPE_CHECKING:
     import pyarrow as pa
 
@@ -73,7 +75,7 @@ class Constraint:
 class Settings:
     """How to answer, apart from the weights and the prompt."""
 
-    task: Literal["generate", "embed"] = "generate"
+    task: TaskName = "generate"
     raw: bool = False
     chat_template: str | None = None
     template_args: str = "{}"  # JSON, to stay hashable
@@ -89,12 +91,16 @@ class Settings:
     explains: bool = False  # for `try`: find out what the model would write in place of a label
 
     @property
+    def kind(self) -> TaskKind:
+        return TASK_KINDS[self.task]
+
+    @property
     def is_random(self) -> bool:
-        return self.sampling.temperature > 0 and self.task == "generate" and not self.scores
+        return self.sampling.temperature > 0 and self.kind.writes_text and not self.scores
 
     def answer_room(self, context_tokens: int) -> int:
         """The tokens that `truncate` keeps free for the answer."""
-        return min(self.max_tokens, context_tokens // 2) if self.task == "generate" else 0
+        return min(self.max_tokens, context_tokens // 2) if self.kind.writes_text else 0
 
     def shaping(self) -> dict[str, Any]:
         """What belongs in a request's key.
@@ -185,21 +191,6 @@ class Answer:
         return self
 
 
-@dataclass
-class RequestBatch:
-    """One step's requests for a batch of rows, an entry for each row and sample."""
-
-    hashes: list[bytes] = field(default_factory=list)
-    # The messages as JSON, without the head that all of the step's requests start with.
-    tails: list[str] = field(default_factory=list)
-    # Only for a sampled step that reads others: a hash of the row's values behind each entry.
-    # Repeats are counted by it, as the messages are not known until the earlier steps are done.
-    origins: list[bytes] = field(default_factory=list)
-    extras: dict[int, Extras] = field(default_factory=dict)
-    # Entries that need no model. None waits for an earlier step.
-    settled: dict[int, Answer | None] = field(default_factory=dict)
-
-
 # The result columns that come from an answer, in their order.
 ANSWER_COLUMNS = (
     *("output", "parsed", "confidence", "scores", "logprobs", "reasoning", "reasoning_cut"),
@@ -209,6 +200,7 @@ ANSWER_COLUMNS = (
 # Failures that other `resources` may cure.
 RESOURCE_CAUSES = ("out of memory", "crash", "not a number")
 LOSSY_CACHES = ("q8_0", "q4_0")
+FAILED_CHECK = "check"
 CUT_OFF = "cut off"  # the failure of an answer that ran out of tokens
 # Why thoughts were closed early: at `thinking: N`, or to leave the answer room in `max_tokens`.
 THOUGHTS_CUT = THINKING_BUDGET, THINKING_LIMIT = "thinking budget", "thinking limit"

@@ -3,6 +3,7 @@
     python benchmarks/chaos.py [--faults 1000] [--seed 0]
 
 Two shards at a time work on a job with two steps, whose inbox is emptied under `accumulate`.
+The first step has `each`. Every other job has `publish: per_file`, and is sharded by files.
 Commits, merges and publishing take milliseconds, so most faults are aimed: a run kills or suspends
 itself at its Nth file operation, just before or just after it. A suspension lasts until its leases
 have run out and other runs have come and gone.
@@ -18,9 +19,11 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import suppress
+from itertools import cycle
 from pathlib import Path
 
 import psutil
+import pyarrow as pa
 import pyarrow.parquet as pq
 from tiny import tiny_model
 
@@ -28,7 +31,7 @@ import batchllm
 
 LEASE_SECONDS = 1.5
 AIMED_RUN = f"""
-import os, sys
+import os, re, sys
 import batchllm.disk
 batchllm.disk.LEASE_SECONDS = {LEASE_SECONDS}
 import batchllm.store.answer_log as answer_log
@@ -36,13 +39,17 @@ from batchllm.cli.main import main
 
 word, (countdown, after, signal) = sys.argv[1], map(int, sys.argv[2:5])
 answer_log.MAX_SMALL_PARTS = 3
+if "per_file" in open(sys.argv[7]).read():
+    import batchllm.pipeline.shards, batchllm.store.kept_files
+    batchllm.pipeline.shards.SMALL_JOB_BYTES = batchllm.store.kept_files._SMALL_FILE_ROWS = 0
 
 def aim_at(name):
     operation = getattr(os, name)
     def wrapped(*arguments, **options):
         global countdown
         path = str(arguments[1] if name == "replace" else arguments[0])
-        is_due = word in name + " " + os.path.basename(path) and (countdown := countdown - 1) == 0
+        file = re.sub(r"^\\d+\\.jsonl-.*parquet$", "results.parquet", os.path.basename(path))
+        is_due = word in name + " " + file and (countdown := countdown - 1) == 0
         if is_due and not after:
             os.kill(os.getpid(), signal)
         operation(*arguments, **options)
@@ -60,11 +67,14 @@ TARGETS = {
     "storing rows": ("replace rows-", 1),
     "previous/": ("replace results-", 1),
     "publishing": ("replace results.parquet", 1),
+    "the cache": ("replace t", 12),  # a task's requests, or a tally
 }
 DAMAGEABLE = {
     "a part": "_batchllm/answers/*/*.parquet",
     "kept rows": "_batchllm/rows/*",
     "the results": "results.parquet",
+    "a file's results": "results/*",
+    "the cache": "_batchllm/staged/*/*",
     "bookkeeping": "_batchllm/*.json*",
 }
 # One row at a time and no narrow numbers, so that an answer is the same whenever it is computed.
@@ -73,7 +83,7 @@ ROUNDS_A_JOB = 25  # then a new one starts, so that every phase of a job's life 
 
 
 class Chaos:
-    def __init__(self, folder: Path, model: Path, chance: random.Random) -> None:
+    def __init__(self, folder: Path, model: Path, chance: random.Random, publish: str) -> None:
         self.chance, self.landed = chance, Counter()
         self.job, self.inbox, self.output = (
             folder / "job.yaml",
@@ -82,11 +92,12 @@ class Chaos:
         )
         self.inbox.mkdir(parents=True)
         steps = [
-            {"name": "first", "prompt": "{{ text }}", "max_tokens": 12},
+            {"name": "first", "each": "[text, text | upper]", "max_tokens": 6},
             {"name": "second", "prompt": "{{ text }} {{ first }}", "max_tokens": 3},
         ]
         spec = {"models": str(model), "inputs": "inbox/*", "output": "results", "steps": steps}
         spec |= {"accumulate": True, "checkpoint_seconds": 0.05, "resources": RESOURCES}
+        spec["publish"] = publish
         self.job.write_text(json.dumps(spec))
         self.rows, self.logged, self.are_results_damaged = 0, {}, False
 
@@ -181,7 +192,7 @@ class Chaos:
         self.landed[f"damage: {kind}"] += 1
         if kind == "a part":
             self.logged.clear()
-        if kind == "the results":
+        if kind.endswith("results"):
             self.are_results_damaged = True
         try:
             self.check()
@@ -196,16 +207,20 @@ class Chaos:
         answers = {row["id"]: (row["first"], row["second"]) for row in rows}
         assert self.logged.items() <= answers.items(), "an answer has left the log, or changed"
         self.logged = answers
-        results = [] if self.are_results_damaged else self.output.glob("results.parquet")
+        results = [] if self.are_results_damaged else self.published()
         for path in [*results, *self.output.glob("previous/*")]:
             check_rows(pq.read_table(path).to_pylist())
 
+    def published(self) -> list[Path]:
+        return sorted([*self.output.glob("results.parquet"), *self.output.glob("results/*")])
+
     def conclude(self) -> None:
         batchllm.run(self.job, progress=False)
-        rows = pq.read_table(self.output / "results.parquet").to_pylist()
+        table = pa.concat_tables(map(pq.read_table, self.published()))
+        rows = table.to_pylist()
         assert sorted(row["id"] for row in rows) == list(range(self.rows)), "a row is lost"
         clean = json.loads(self.job.read_text()) | {"output": self.output.with_name("clean")}
-        clean |= {"inputs": pq.read_table(self.output / "results.parquet", columns=["id", "text"])}
+        clean |= {"inputs": table.select(["id", "text"])}
         batchllm.run(clean, progress=False)
         for row, expected in zip(rows, batchllm.results(clean).to_pylist(), strict=True):
             assert (row["first"], row["second"]) == (expected["first"], expected["second"]), row
@@ -219,14 +234,14 @@ def check_rows(rows: list[dict]) -> None:
     assert len({row["id"] for row in rows}) == len(rows), "a row is there twice"
     for row in rows:
         assert row["text"] == text_of(row["id"]) and not row["first_error"], row
-        assert row["second_prompt_tokens"] > row["first_prompt_tokens"] and not row["second_error"]
+        assert len(row["first"]) == 2 and all(row["first"]) and not row["second_error"], row
 
 
-def run(folder: Path, model: Path, faults: int, seed: int) -> Counter:
-    chance, landed = random.Random(seed), Counter()
+def run(folder: Path, model: Path, faults: int, seed: int, rounds: int = ROUNDS_A_JOB) -> Counter:
+    chance, landed, ways = random.Random(seed), Counter(), cycle(["per_file", "one_file"])
     while landed.total() < faults:
-        chaos = Chaos(folder / str(landed.total()), model, chance)
-        for _ in range(ROUNDS_A_JOB):
+        chaos = Chaos(folder / str(landed.total()), model, chance, next(ways))
+        for _ in range(rounds):
             if (landed + chaos.landed).total() < faults:
                 chaos.round()
         chaos.conclude()
@@ -239,8 +254,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--rounds", type=int, default=ROUNDS_A_JOB, help="of each job")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        found = run(Path(scratch), tiny_model(Path(scratch)), options.faults, options.seed)
+        found = run(
+            Path(scratch), tiny_model(Path(scratch)), options.faults, options.seed, options.rounds
+        )
     print("Nothing lost, doubled or wrong after:")
     print(*(f"{count:6} x {kind}" for kind, count in sorted(found.items())), sep="\n")

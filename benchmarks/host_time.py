@@ -14,7 +14,7 @@ import time
 from datetime import datetime
 from pathlib import Path
 
-from batchllm.runner.child import brief_spin
+from batchllm.workers.child import brief_spin
 
 os.environ |= {"OPENBLAS_NUM_THREADS": "1", **brief_spin()}  # as in a worker, before the imports
 
@@ -24,9 +24,9 @@ import batchllm
 from batchllm.job.loading import load_job
 from batchllm.planning.layouts import GPU_BATCH
 from batchllm.records import Key, ModelFiles, Request
-from batchllm.runner.loading import load_engines
-from batchllm.runner.protocol import Assignment
 from batchllm.sizing import MAX_SLOTS, WorkerPlan
+from batchllm.workers.loading import load_engines
+from batchllm.workers.protocol import Assignment
 
 
 class Stopwatch:

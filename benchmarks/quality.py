@@ -27,10 +27,10 @@ from batchllm.job.loading import load_job
 from batchllm.planning.cpu import read_cpu
 from batchllm.planning.kernels import best_instructions, with_products
 from batchllm.records import Key, ModelFiles, Request, Settings
-from batchllm.runner.kernel_cache import kernel_code
-from batchllm.runner.loading import load_engines
-from batchllm.runner.protocol import Assignment
 from batchllm.sizing import KernelChoice, WorkerPlan
+from batchllm.workers.kernel_cache import kernel_code
+from batchllm.workers.loading import load_engines
+from batchllm.workers.protocol import Assignment
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
 FORMATS = ("BF16", "Q8_0", "Q6_K", "Q4_K_M", "Q4_0")

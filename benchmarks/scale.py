@@ -1,10 +1,13 @@
-"""The parent's time and memory on large jobs.
+"""The parent's time and memory on large jobs, whose files have 100,000 rows each.
 
-    python benchmarks/scale.py 1000000 10000000
+    python benchmarks/scale.py growing 10000000     a finished job gets 100 new rows
+    python benchmarks/scale.py sharded 100000000    one shard of as many as there are files
 
-Computing millions of answers would take days, so the finished job's log is written directly.
+Computing millions of answers would take days, so a finished job's log is written directly.
+100 million rows take 25 GB in TMPDIR, and twenty minutes to stage, which `--skip-status` saves.
 """
 
+import argparse
 import json
 import signal
 import subprocess
@@ -17,21 +20,25 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pyarrow as pa
+import pyarrow.compute as pc
 from tiny import tiny_model
 
 from batchllm.job.loading import load_job
-from batchllm.runner.workspace import reading
+from batchllm.pipeline.workspace import reading
 from batchllm.store.answer_log import SCHEMA
-from batchllm.store.parquet import read_parquet, write_parquet
+from batchllm.store.checksums import write_with_checksum
+from batchllm.store.parquet import read_parquet
+
+FILE_ROWS, PART_ROWS = 100_000, 1_000_000
 
 
-def append_rows(path: Path, start: int, count: int) -> None:
-    with path.open("a") as file:
-        for n in range(start, start + count):
-            text = (
-                f"Customer {n * 2654435761 % 2**32} wrote to ask why order {n} has not arrived yet."
-            )
-            file.write(f'{{"id": {n}, "channel": "email", "text": "{text}"}}\n')
+def write_rows(path: Path, start: int, count: int) -> None:
+    ids = np.arange(start, start + count)
+    order, customer = (pa.array(n).cast(pa.string()) for n in (ids, ids * 2654435761 % 2**32))
+    pieces = ['{"id": ', order, ', "channel": "email", "text": "Customer ', customer]
+    pieces += [" wrote to ask why order ", order, ' has not arrived yet."}\n']
+    lines = pc.binary_join_element_wise(*pieces, "")
+    path.write_bytes(lines.buffers()[2][: pc.sum(pc.binary_length(lines)).as_py()])
 
 
 def measure(label: str, *arguments, until=lambda: False) -> None:
@@ -52,49 +59,102 @@ def measure(label: str, *arguments, until=lambda: False) -> None:
     print(f"  {label}: {seconds:.1f} s, parent's peak {peak / 1e6:.0f} MB", flush=True)
 
 
-def answer_everything(job: Path) -> None:
-    with reading(load_job(job)) as workspace:
-        workspace.stage()
-        (ledger,) = workspace.ledgers.values()
-        for number, requests in enumerate(read_parquet(ledger.staged, 500_000, ["request"])):
-            count = len(requests)
-            same = dict.fromkeys(("repeat", "sample", "cached_tokens"), 0)
-            same |= {"finish_reason": "stop", "prompt_tokens": 120, "output_tokens": 4}
-            same |= {"max_tokens": 4, "context_tokens": 512, "truncated": False}
-            columns = {
-                f.name: pa.repeat(pa.scalar(same.get(f.name), f.type), count) for f in SCHEMA
-            }
-            columns["request"] = requests["request"]
-            columns["output"] = pa.array(np.arange(count)).cast(pa.string())
-            columns["finished_at"] = pa.array(time.time_ns() // 1000 + np.arange(count))
-            order = np.random.default_rng(0).permutation(count)
-            part = workspace.layout.answers / ledger.setup / f"part-{number}.parquet"
-            write_parquet(part, SCHEMA, [pa.table(columns).cast(SCHEMA).take(order)])
+class LargeJob:
+    def __init__(self, folder: Path, rows: int) -> None:
+        self.folder, self.rows, self.files = folder, rows, rows // FILE_ROWS
+        self.path = folder / "job.yaml"
+        spec = {"models": str(tiny_model(folder)), "inputs": "rows/*.jsonl", "output": "results"}
+        spec |= {"system": "You route support messages.", "prompt": "Message: {{ text }}"}
+        self.path.write_text(json.dumps({**spec, "max_tokens": 4, "checkpoint_seconds": 0.1}))
+        (folder / "rows").mkdir()
+        for number in range(self.files):
+            write_rows(folder / f"rows/{number:05}.jsonl", number * FILE_ROWS, FILE_ROWS)
+
+    def command(self, label: str, name: str, *options: str, until=lambda: False) -> None:
+        measure(label, "-m", "batchllm", name, self.path, *options, until=until)
+
+    def first_answer(self, label: str, *options: str) -> None:
+        def parts() -> set[Path]:
+            return set(self.folder.glob("results/_batchllm/answers/*/*"))
+
+        before = parts()
+        self.command(
+            f"{label}, to its first stored answer", "run", *options, until=lambda: parts() - before
+        )
+
+    def add_100_rows(self) -> None:
+        write_rows(self.folder / f"rows/new-{self.rows}.jsonl", self.rows, 100)
+        self.rows += 100
+
+    def answer_everything(self) -> None:
+        """In random order, as a run sorts its prompts."""
+        with reading(load_job(self.path), keeps_staged=True) as workspace:
+            table = workspace.select_all().table(workspace.job.tasks[0])
+            tables = (
+                t for file in table.files for t in read_parquet(file.path, FILE_ROWS, ["request"])
+            )
+            requests = pa.concat_tables(tables)["request"].combine_chunks()
+            order = np.random.default_rng(0).permutation(len(requests))
+            for start in range(0, len(order), PART_ROWS):
+                self._log(table.setup, requests.take(order[start : start + PART_ROWS]))
+
+    def answer_other_rows(self, count: int) -> None:
+        """A log as large as that of the other shards. No shard is run on their rows."""
+        (setup,) = self.folder.glob("results/_batchllm/answers/*")
+        for number in range(count // PART_ROWS):
+            keys = pa.py_buffer(np.random.default_rng(number).bytes(16 * PART_ROWS))
+            self._log(setup.name, pa.Array.from_buffers(pa.binary(16), PART_ROWS, [None, keys]))
+
+    def _log(self, setup: str, requests: pa.Array) -> None:
+        count = len(requests)
+        same = dict.fromkeys(("repeat", "sample", "cached_tokens"), 0)
+        same |= {"finish_reason": "stop", "prompt_tokens": 120, "output_tokens": 4}
+        same |= {"max_tokens": 4, "context_tokens": 512, "truncated": False}
+        columns = {f.name: pa.repeat(pa.scalar(same.get(f.name), f.type), count) for f in SCHEMA}
+        hashes = np.frombuffer(requests.buffers()[1], np.uint64)[: 2 * count : 2]
+        columns |= {"request": requests, "output": pa.array(hashes).cast(pa.string())}
+        columns["output"] = pc.binary_join_element_wise(columns["output"], columns["output"], " ")
+        columns["finished_at"] = pa.array(time.time_ns() // 1000 + np.arange(count))
+        stem = self.folder / f"results/_batchllm/answers/{setup}/part-{time.time_ns()}"
+        write_with_checksum(stem, SCHEMA, [pa.table(columns).cast(SCHEMA)], self.folder, stem)
 
 
-def main(rows: int, folder: Path) -> None:
-    print(f"{rows:,} rows")
-    job = folder / "job.yaml"
-    spec = {"models": str(tiny_model(folder)), "inputs": "rows.jsonl", "output": "results"}
-    spec |= {"system": "You route support messages.", "prompt": "Message: {{ text }}"}
-    job.write_text(json.dumps({**spec, "max_tokens": 4, "checkpoint_seconds": 0.1}))
-    append_rows(folder / "rows.jsonl", 0, rows)
-    run = ("-m", "batchllm", "run", job)
+def growing(job: LargeJob) -> None:
+    job.first_answer("a fresh job")
+    job.first_answer("the same again")
+    job.answer_everything()
+    for way in ("one_file", "per_file"):
+        options = ("--set", f"publish={way}")
+        job.command(f"{way}: publishing everything", "run", *options)
+        job.add_100_rows()
+        job.command(f"{way}: a new file of 100 rows", "run", *options)
+        job.command(f"{way}: nothing to do", "run", *options)
+        job.command(f"{way}: status", "status", *options)
+    code = f"import batchllm; batchllm.status({str(job.path)!r})"
+    measure("status, through Python", "-c", code)
 
-    def has_an_answer() -> bool:
-        return any(folder.glob("results/_batchllm/answers/*/*"))
 
-    measure("a fresh job, to its first stored answer", *run, until=has_an_answer)
-    answer_everything(job)
-    measure("publishing everything", *run)
-    append_rows(folder / "rows.jsonl", rows, 100)
-    measure("100 new rows", *run)
-    measure("nothing to do", *run)
-    measure("nothing to do, through Python", "-c", f"import batchllm; batchllm.run({str(job)!r})")
-    measure("status", "-m", "batchllm", "status", job)
+def sharded(job: LargeJob, with_status: bool) -> None:
+    last, other = (("--shard", f"{n}/{job.files}") for n in (job.files - 1, job.files // 2))
+    job.first_answer("a fresh shard", *last)
+    job.first_answer("requeued", *last)
+    if with_status:
+        job.command("status, which stages every file", "status")
+        job.command("status, once staged", "status")
+    job.answer_other_rows(job.rows)
+    job.first_answer(f"a fresh shard beside {job.rows:,} answers", *other)
+    job.first_answer("requeued beside them", *last)
 
 
 if __name__ == "__main__":
-    for size in sys.argv[1:] or ["1000000"]:
-        with tempfile.TemporaryDirectory() as scratch:
-            main(int(size), Path(scratch))
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("case", choices=["growing", "sharded"])
+    parser.add_argument("rows", type=int)
+    parser.add_argument("--skip-status", action="store_true")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        print(f"{options.case}, {options.rows:,} rows")
+        large = LargeJob(Path(scratch), options.rows)
+        growing(large) if options.case == "growing" else sharded(large, not options.skip_status)

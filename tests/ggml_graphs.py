@@ -14,8 +14,8 @@ from batchllm.engine.llama.library import ggml
 from batchllm.engine.llama.takeover import Takeover
 from batchllm.instructions import INSTRUCTION_SETS
 from batchllm.planning.cpu import read_cpu
-from batchllm.runner.kernel_cache import kernel_code
 from batchllm.sizing import KernelChoice
+from batchllm.workers.kernel_cache import kernel_code
 
 RUNNABLE = [name for name in INSTRUCTION_SETS if name in read_cpu().features]
 WITH_PRODUCTS = [name for name in RUNNABLE if INSTRUCTION_SETS[name].tile]

@@ -13,10 +13,10 @@ from batchllm.engine.intake import Intake
 from batchllm.engine.scheduler import Limits
 from batchllm.errors import RowError
 from batchllm.records import Extras, Key, ModelFiles, Request, Settings
-from batchllm.runner.kernel_cache import kernel_code
-from batchllm.runner.loading import load_engines
-from batchllm.runner.protocol import Assignment
 from batchllm.sizing import WorkerPlan
+from batchllm.workers.kernel_cache import kernel_code
+from batchllm.workers.loading import load_engines
+from batchllm.workers.protocol import Assignment
 
 TODAY = datetime(2020, 2, 3)
 

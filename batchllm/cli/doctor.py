@@ -13,9 +13,9 @@ from batchllm.job.spec import Resources
 from batchllm.models.cache import cache_folder
 from batchllm.planning import machine as facts
 from batchllm.planning.machine import Machine
-from batchllm.runner.child import Child
-from batchllm.runner.groups import survey
+from batchllm.runner.task_groups import survey
 from batchllm.sizing import GIB, size_text
+from batchllm.workers.child import Child
 
 _LITTLE_RAM, _LITTLE_DISK = GIB, 10 * GIB
 

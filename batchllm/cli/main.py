@@ -23,11 +23,10 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         from batchllm.cli.text import printable, show_log_lines
-        from batchllm.runner.imports import skip_needless_imports
         from batchllm.runner.stopping import Stopper
 
         show_log_lines()
-        skip_needless_imports()
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or NumPy spins a thread a core
         if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may lack a row's characters
             sys.stdout.reconfigure(errors="backslashreplace")
         try:
@@ -133,6 +132,7 @@ def status(job: Path, as_json: bool, settings: Settings) -> None:
 @options.job
 @click.argument("file", type=options.FILE)
 @click.option("--wide", is_flag=True, help="One row for each input row, and a column a model.")
+@click.option("--explode", metavar="STEP", help="One row for each item of this step's `each`.")
 @click.option(
     "--format",
     "kind",
@@ -159,7 +159,7 @@ def export(job: Path, settings: Settings, **others: Any) -> None:
 def report(job: Path, file: Path, gold: str | None, force: bool, settings: Settings) -> None:
     """Write one self-contained HTML page about the results and the runs."""
     from batchllm.job.loading import load_job
-    from batchllm.report.page import write_report
+    from batchllm.runner.reporting import write_report
 
     write_report(load_job(job, settings, check_models=False), file, gold, force)
 
@@ -191,6 +191,7 @@ def slurm(job: Path, submit: bool, retry_failed: bool, settings: Settings) -> No
 @main.command("slurm-task", hidden=True)
 @click.argument("job", type=options.FILE, required=False)
 @click.option("--shards", type=click.IntRange(1))
+@click.option("--first-shard", type=click.IntRange(0), default=0)
 @click.option("--shell", is_flag=True, help="Print the shell function that runs this command.")
 @options.retry_failed
 @options.settings

@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from batchllm.cli.text import counted, cut_lines, duration, printable
-from batchllm.runner.progress import Observer, Progress, RunSummary
+from batchllm.workers.progress import Observer, Progress, RunSummary
 
 _LINE_SECONDS = 30
 
@@ -40,6 +40,10 @@ class ProgressView(Observer):
         if self._bar is not None:
             self._bar.close()
             self._bar = None
+
+
+def observer_for(quiet: bool) -> Observer:
+    return Observer() if quiet else ProgressView()
 
 
 def _pace(progress: Progress) -> str:

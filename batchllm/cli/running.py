@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, NamedTuple
 import click
 
 from batchllm.errors import StoppedError
-from batchllm.runner.imports import quick_imports
-from batchllm.runner.standby import Standby
+from batchllm.runner.start import start_run
 from batchllm.runner.stopping import TIME_LIMIT, Stopper
 
 if TYPE_CHECKING:
     from batchllm.job.tasks import Job
+    from batchllm.workers.progress import Observer, RunSummary
 
 
 class Outcome(NamedTuple):
@@ -32,37 +32,42 @@ def run_and_summarize(
     quiet: bool = False,
 ) -> Outcome:
     """Also returns after a stop, with exit code 75."""
-    job = summary = None
+    ended = Outcome(0, 0, None)
+
+    def new_observer() -> "Observer":
+        from batchllm.cli.progress_view import observer_for
+
+        return observer_for(quiet)
+
+    def summarize(job: "Job", summary: "RunSummary") -> None:
+        from batchllm.cli.progress_view import failure_lines, summary_lines
+
+        nonlocal ended
+        ended, lines = Outcome(summary.exit_code, summary.rows, job), summary_lines(summary)
+        if quiet:
+            lines = failure_lines(summary) if summary.failed_over(job.spec.max_failed) else []
+        for line in lines:
+            click.echo(line, err=True)
+
     if quiet:
         logging.getLogger("batchllm").setLevel(logging.WARNING)
     stopper = Stopper(max_time, owns_process=True)
     try:
-        # The imports take a moment, and a signal in that moment must end in exit 75 too.
-        with stopper, Standby() as standby:
-            with stopper.deferred(), quick_imports():
-                from batchllm.cli import progress_view
-                from batchllm.job.loading import load_job
-                from batchllm.records import Shard
-                from batchllm.runner.progress import Observer, RunSummary
-                from batchllm.runner.run import RunOptions, run_job
-            stopper.check()
-            job, summary = load_job(job_file, settings), RunSummary()
-            view = Observer() if quiet else progress_view.ProgressView()
-            options = RunOptions(limit, Shard(*shard), retry_failed)
-            try:
-                run_job(job, options, stopper, view, summary, standby)
-            finally:
-                lines = progress_view.summary_lines(summary)
-                if quiet:
-                    trouble = summary.failed_over(job.spec.max_failed)
-                    lines = progress_view.failure_lines(summary) if trouble else []
-                for line in lines:
-                    click.echo(line, err=True)
+        summary = start_run(
+            job_file,
+            stopper,
+            new_observer,
+            settings=settings,
+            shard=shard,
+            limit=limit,
+            retry_failed=retry_failed,
+            on_end=summarize,
+        )
     except StoppedError as error:
         # Using up its window is what a nightly job is meant to do.
         if not (quiet and stopper.reason == TIME_LIMIT):
             click.echo(error, err=True)
-        return Outcome(error.exit_code, summary.rows if summary else 0, job)
+        return ended._replace(exit_code=error.exit_code)
     if not quiet and (summary.published or not summary.pending):
         click.echo(f"Results: {summary.results}", err=True)
-    return Outcome(summary.exit_code, summary.rows, job)
+    return ended

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from batchllm.disk import replacing
 from batchllm.errors import InputError, UnusableError
+from batchllm.inputs.files import find_files
+from batchllm.inputs.reading import read_batches
+from batchllm.inputs.text import EncodingError
 from batchllm.job import openai_lines
-from batchllm.job.inputs.files import find_files
-from batchllm.job.inputs.reading import read_batches
-from batchllm.job.inputs.text import EncodingError
 from batchllm.job.jinja import expression_for
 from batchllm.job.mistakes import Mistakes
 from batchllm.planning.cpu import read_cpu

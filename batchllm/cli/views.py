@@ -1,6 +1,5 @@
 """Plans, statuses and trials as text."""
 
-import json
 import textwrap
 from collections.abc import Iterator
 from typing import Any
@@ -9,10 +8,11 @@ from batchllm.cli.text import counted, cut_lines, duration, printable, table
 from batchllm.runner.preview import ENOUGH_TO_TIME, Trial
 from batchllm.runner.status import Status
 from batchllm.sizing import size_text
+from batchllm.texts import as_text
 
 _MEMORY = ("weights", "cache", "compute", "overhead", "total", "free")
 _COUNTS = ("total", "done", "failed", "pending")
-_SHOWN_RESULTS = 20
+_SHOWN_RESULTS = _SHOWN_SHARDS = 20
 
 
 def plan_lines(plan: dict[str, Any]) -> Iterator[str]:
@@ -85,8 +85,27 @@ def status_lines(status: Status) -> Iterator[str]:
         yield f"  {failure['count']:,} x {failure['cause']}: {printable(failure['example'])}"
     if status.shards:
         yield f"Slurm job {status.slurm_job}:" if status.slurm_job else "Shards:"
-        rows = [(s["shard"], *(f"{s[n]:,}" for n in _COUNTS), _state(s)) for s in status.shards]
-        yield from table([("shard", *_COUNTS, "state"), *rows])
+        yield from _shard_lines(status.shards)
+
+
+def _shard_lines(shards: list[dict[str, Any]]) -> list[str]:
+    """Many shards are summed up by their state, with the first few of each by name."""
+    if len(shards) <= _SHOWN_SHARDS:
+        rows = [(s["shard"], *(f"{s[n]:,}" for n in _COUNTS), _state(s)) for s in shards]
+        return table([("shard", *_COUNTS, "state"), *rows])
+    by_state: dict[str, list[dict[str, Any]]] = {}
+    for shard in shards:
+        by_state.setdefault(_state(shard), []).append(shard)
+    summed = [
+        (
+            state,
+            f"{len(own):,}",
+            *(f"{sum(shard[name] for shard in own):,}" for name in _COUNTS),
+            ", ".join(shard["shard"] for shard in own[:3]) + (", ..." if own[3:] else ""),
+        )
+        for state, own in sorted(by_state.items())
+    ]
+    return table([("state", "shards", *_COUNTS, "which"), *summed])
 
 
 def _state(shard: dict[str, Any]) -> str:
@@ -98,13 +117,18 @@ def _state(shard: dict[str, Any]) -> str:
 
 def trial_lines(trial: Trial) -> Iterator[str]:
     def entry(label: str, value: Any) -> str:
-        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        text = as_text(value)
         if label == "embedding":
             text = f"{len(value)} numbers, from {value[0]:.4f}, {value[1]:.4f}"
         return f"  {label}:\n{textwrap.indent(printable(text), '    ')}"
 
     for row, asked in list(zip(trial.rows, trial.asked, strict=True))[:_SHOWN_RESULTS]:
-        yield printable(f"{row['source_file']}:{row['source_row']}  {row['model']}")
+        item = (
+            f", item {row['item_index']}"
+            if trial.has_items and row["item_index"] is not None
+            else ""
+        )
+        yield printable(f"{row['source_file']}:{row['source_row']}{item}  {row['model']}")
         for step in trial.steps:
             prefix = f"{step}_" if step else ""
             messages, doubt = asked.get(step, ([], None))

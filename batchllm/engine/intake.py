@@ -22,6 +22,7 @@ from batchllm.errors import ModelError, RowError
 from batchllm.records import Answer, Constraint, Request, Settings
 from batchllm.sizing import Thinking
 
+_POOLED_WORK = {"embed": Embedding}
 _EXPLANATIONS = 20  # more would spoil the estimate of `try`
 
 
@@ -91,7 +92,7 @@ class Intake:
             prompt = self._prompt(request, settings, Answer("stop", context_tokens=context))
         except RowError:
             return None
-        if settings.task == "embed":
+        if not settings.kind.writes_text:
             return Outline(prompt, 0, 1)
         room = self._room(settings, prompt)
         labels = self._labels(settings)
@@ -101,7 +102,7 @@ class Intake:
 
     def thinking(self, settings: Settings) -> Thinking | None:
         """How the model will think on an ordinary row, if at all."""
-        if settings.task == "embed":
+        if not settings.kind.writes_text:
             return None
         encoder = self._encoder_for(settings)
         prompt = encoder.encode([{"role": "user", "content": "?"}], None, [])
@@ -155,11 +156,11 @@ class Intake:
                     f"it down to the {limit} that the model has room for; shorten the instructions",
                 )
             prompt, answer.prompt_tokens = shorter, len(shorter.tokens)
-        elif length + (settings.task == "generate") > context:
+        elif length + settings.kind.writes_text > context:
             raise RowError(
                 "too long",
                 f"the prompt has {length} tokens and the model's context holds {context}; "
-                "shorten the row, or set `truncate: true`",
+                "cut it into items with `each: text | chunks(4000)`, or set `truncate: true`",
             )
         if not prompt.tokens or prompt.tokens[-1] < 0:
             raise RowError("empty prompt", "the prompt has no text")
@@ -168,9 +169,9 @@ class Intake:
     def _work(self, request: Request, settings: Settings, answer: Answer) -> Work:
         prompt = self._prompt(request, settings, answer)
         answer.cached_tokens = len(prompt.tokens)
-        if settings.task == "embed":
+        if not settings.kind.writes_text:
             self._check_fit(prompt, 0)
-            return Embedding(request, answer, prompt)
+            return _POOLED_WORK[settings.task](request, answer, prompt)
         room = self._room(settings, prompt)
         self._check_fit(prompt, room.expected)
         room = room.within(self._limits.cells - len(prompt.tokens))

@@ -6,9 +6,9 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from batchllm.engine.crew import Crew
 from batchllm.engine.intake import Intake, Refusal
 from batchllm.engine.llama.context import CacheFullError, Context, Floats
+from batchllm.engine.scan_threads import ScanThreads
 from batchllm.engine.scheduler import REFILL_SHARE, Limits, Scheduler
 from batchllm.engine.sequence import Run, Sequence
 from batchllm.engine.work import Work
@@ -23,7 +23,7 @@ class Engine:
         self.requests: deque[Request] = deque()
         self.counters = Counters()
         self.scheduler = Scheduler(limits, context)
-        self.context, self._intake, self._crew = context, intake, Crew(threads)
+        self.context, self._intake, self._scan_threads = context, intake, ScanThreads(threads)
         self._tokenized: deque[Work | Refusal] = deque()
         self._answers: list[tuple[int, Answer]] = []
         self._failed_alone: Sequence | None = None
@@ -113,7 +113,7 @@ class Engine:
             self.scheduler.add(work.sequence)
 
     def _read(self, outputs: list[tuple[Run, Floats]]) -> None:
-        self._crew.for_each(_scan, outputs)
+        self._scan_threads.for_each(_scan, outputs)
         for (sequence, _, _), output in outputs:
             work = sequence.reader
             try:

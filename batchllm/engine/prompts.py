@@ -40,7 +40,7 @@ class Prompt:
 class PromptEncoder:
     def __init__(self, model: Model, settings: Settings, today: datetime) -> None:
         self._vocabulary = vocabulary = model.vocabulary
-        self._embed = settings.task == "embed"
+        self._embed = not settings.kind.writes_text
         plain = settings.raw or self._embed
         self.template = None if plain else ChatTemplate(model, settings, today)
         self._form = form = self.template.format if self.template else _PLAIN

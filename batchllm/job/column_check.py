@@ -3,16 +3,19 @@
 import re
 from dataclasses import replace
 
-from batchllm.errors import FileGoneError, InputError, did_you_mean
+from batchllm.errors import InputChangedError, InputError, did_you_mean
+from batchllm.inputs.files import find_files
+from batchllm.inputs.headers import folded
+from batchllm.inputs.reading import read_batches
 from batchllm.job import openai_lines
-from batchllm.job.inputs.files import find_files
-from batchllm.job.inputs.headers import folded
-from batchllm.job.inputs.reading import read_batches
+from batchllm.job.conditions import ANSWER_VARIABLES
+from batchllm.job.items import ITEM_VARIABLES
 from batchllm.job.jinja import expression_for
 from batchllm.job.mistakes import Location, Mistakes
 from batchllm.job.spec import Spec
 from batchllm.job.tasks import Step
 from batchllm.records import Row
+from batchllm.task_kinds import task_for
 
 OWN_PROMPT_COLUMNS = ("messages", "prompt", "body")
 _FIRST_ROWS = 50
@@ -20,16 +23,18 @@ _FIRST_ROWS = 50
 
 def check_columns(
     spec: Spec, steps: list[Step], mistakes: Mistakes, check_inputs: bool
-) -> tuple[list[Step], list[str]]:
-    """Returns the steps, set to embed if the input asks for that, and the columns they name."""
+) -> tuple[list[Step], list[str], list[str]]:
+    """The steps, with the task that the input asks for; the columns they name; and those found."""
     required: dict[str, Location] = {}
     named: list[str] = []
     for index, step in enumerate(steps):
         at: Location = ("steps", index) if step.name else ()
-        parts = [("system", step.system), ("prompt", step.prompt)]
-        for key, part in [*parts, *(("when", condition) for condition in step.conditions)]:
+        parts = [("each", step.each), ("system", step.system), ("prompt", step.prompt)]
+        for key, part in [*parts, *(("when", c) for c in step.conditions), ("check", step.check)]:
+            given = {*step.reads, *(ITEM_VARIABLES if step.keys.each and key != "each" else ())}
+            given |= set(ANSWER_VARIABLES if key == "check" else ())
             for name in part.variables if part else []:
-                if part and name not in step.reads:
+                if part and not (name in given and name in part.names):
                     named.append(name)
                     if name not in part.optional:
                         required.setdefault(name, (*at, key))
@@ -45,7 +50,7 @@ def check_columns(
             raise
         if check_inputs:
             mistakes.add(("inputs",), str(error))
-        return steps, columns
+        return steps, columns, []
 
     listed = f"The columns are: {', '.join(repr(name[:40]) for name in found[:20])}."
     for name, location in required.items():
@@ -53,7 +58,7 @@ def check_columns(
             later = any(step.name == name for step in steps)
             advice = did_you_mean(name, [*found, *(step.name for step in steps if step.name)])
             close = next((column for column in found if f"'{column}'?" in advice), name)
-            if expression_for(close) != close and location[-1] in ("system", "prompt", "when"):
+            if expression_for(close) != close and location[-1] not in ("images", "keep"):
                 advice += f" Write it as {expression_for(close)}."
             advice = " A step can read only the steps before it." if later else advice
             mistakes.add(location, f"'{name}' is not a column of the inputs.{advice} {listed}")
@@ -64,10 +69,10 @@ def check_columns(
             f"`prompt: '{{{{ {expression_for(found[-1][:40])} }}}}'`. {listed}",
         )
     _check_braces(steps, found, mistakes)
-    embeds = openai_lines.is_line(first_row) and openai_lines.endpoint(first_row) == "embeddings"
-    if embeds and needs_prompt and not spec.steps and "task" not in spec.model_fields_set:
-        steps = [replace(steps[0], keys=steps[0].keys.model_copy(update={"task": "embed"}))]
-    return steps, columns
+    task = openai_lines.is_line(first_row) and task_for(openai_lines.endpoint(first_row))
+    if task and needs_prompt and not spec.steps and "task" not in spec.model_fields_set:
+        steps = [replace(steps[0], keys=steps[0].keys.model_copy(update={"task": task}))]
+    return steps, columns, found
 
 
 def _check_braces(steps: list[Step], found: list[str], mistakes: Mistakes) -> None:
@@ -97,6 +102,6 @@ def _columns_found(
             has_prompt = not needs_prompt or any(name in found for name in OWN_PROMPT_COLUMNS)
             if found and has_prompt and required <= found.keys():
                 break
-    except FileGoneError:  # the next listing will not have it
+    except InputChangedError:  # the next listing will not have it
         return _columns_found(spec, columns, required, needs_prompt)
     return list(found), first_row

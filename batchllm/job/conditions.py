@@ -1,4 +1,4 @@
-"""`when`: a Jinja expression whose operators read cells as a spreadsheet does."""
+"""`when` and `check`: a Jinja expression whose operators read cells as a spreadsheet does."""
 
 from collections.abc import Callable, Collection
 from functools import partial
@@ -9,21 +9,19 @@ from jinja2.visitor import NodeTransformer
 
 from batchllm.errors import RowError
 from batchllm.job import cells
-from batchllm.job.jinja import JINJA, parse
+from batchllm.job.jinja import JINJA, bare_expression, parse
 from batchllm.job.templates import Parsed
 from batchllm.records import Row
 
+ANSWER_VARIABLES = ("output", "parsed")  # in a check
 _ARITHMETIC = (nodes.Sub, nodes.Mul, nodes.Div, nodes.FloorDiv, nodes.Mod, nodes.Pow)
 
 
 class Condition(Parsed):
-    def __init__(self, source: str, prose: Collection[str] = ()) -> None:
+    def __init__(self, source: str, prose: Collection[str] = (), key: str = "when") -> None:
         """`prose` is the column that the prompt is about, if there is just one."""
-        source = source.strip()
-        if source.startswith("{{") and source.endswith("}}"):
-            source = source[2:-2]
-        JINJA.compile_expression(source)  # for its wording of mistakes
-        tree = parse("{{ " + source + " }}")
+        self.source, self._key = bare_expression(source), key
+        tree = parse("{{ " + self.source + " }}")
         super().__init__(tree)
         self.compared = list(_compared_with_constants(tree))
         output: Any = tree.body[0]
@@ -37,7 +35,7 @@ class Condition(Parsed):
         except UndefinedError:
             return False
         except Exception as error:
-            raise RowError("template", f"`when` failed: {error}") from error
+            raise RowError("template", f"`{self._key}` failed: {error}") from error
 
 
 def _compared_with_constants(tree: nodes.Template) -> Any:

@@ -9,9 +9,12 @@ from jinja2 import StrictUndefined, Undefined, UndefinedError, nodes, pass_conte
 from jinja2.filters import sync_do_join
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from batchllm.job.chunks import chunks
+from batchllm.texts import as_text, is_missing
+
 # These would turn any value into Python's own text for it.
 _TEXT_FILTERS = {"upper", "lower", "capitalize", "title", "trim", "replace", "center", "string"}
-_TEXT_FILTERS |= {"striptags", "escape", "e", "safe", "wordcount"}
+_TEXT_FILTERS |= {"striptags", "escape", "e", "safe", "wordcount", "chunks"}
 _RESERVED_WORDS = ("row", "self", "range", "dict", "namespace", "true", "false", "none")
 
 
@@ -52,20 +55,23 @@ def expression_for(column: str) -> str:
     return f"row[{json.dumps(column, ensure_ascii=False)}]"
 
 
-def is_missing(value: Any) -> bool:
-    return value is None or (isinstance(value, float) and value != value)
+def bare_expression(source: str) -> str:
+    """People also write one in braces. Raises TemplateSyntaxError if it is none."""
+    source = source.strip()
+    if source.startswith("{{") and source.endswith("}}"):
+        source = source[2:-2]
+    JINJA.compile_expression(source)  # for its wording of mistakes
+    return source
 
 
-def as_text(value: Any) -> str:
+def _written(value: Any) -> str:
     if is_missing(value):
         raise UndefinedError("an expression has no value")
     if isinstance(value, Iterator | KeysView | ValuesView | ItemsView | tuple):
         value = list(value)
-    if isinstance(value, dict | list | bool):
-        return json.dumps(value, ensure_ascii=False, default=str)
     if callable(value) and not isinstance(value, Undefined):
         raise TypeError(f"'{getattr(value, '__name__', '?')}' is a function here, not a field")
-    return value.decode() if isinstance(value, bytes) else str(value)
+    return value.decode() if isinstance(value, bytes) else str(as_text(value))
 
 
 class _Environment(ImmutableSandboxedEnvironment):
@@ -88,7 +94,7 @@ def _join(values: Iterable[Any], *arguments: Any, **options: Any) -> str:
 
 
 def _finalize(value: Any) -> str:
-    return value if isinstance(value, AuthorsText) else RowText(as_text(value))
+    return value if isinstance(value, AuthorsText) else RowText(_written(value))
 
 
 JINJA = _Environment(undefined=_Missing, finalize=_finalize)
@@ -99,7 +105,8 @@ JINJA.filters["tojson"] = lambda value, indent=None: json.dumps(
 )
 # Its output would differ on every run, and so would the requests' keys.
 del JINJA.filters["random"]
-JINJA.filters["as_text"] = as_text
+JINJA.filters["as_text"] = _written
+JINJA.filters["chunks"] = chunks
 # Asking for the context keeps Jinja from folding the call into a plain string.
 JINJA.filters["authors"] = pass_context(lambda _, text: AuthorsText(text))
 # A column may have one of these names, so they are functions only where they are called.

@@ -13,8 +13,9 @@ from jinja2 import TemplateSyntaxError
 from batchllm.errors import did_you_mean
 from batchllm.job import cells
 from batchllm.job.column_check import OWN_PROMPT_COLUMNS, check_columns
-from batchllm.job.conditions import Condition
+from batchllm.job.conditions import ANSWER_VARIABLES, Condition
 from batchllm.job.grammars import KINDS, constraint_from
+from batchllm.job.items import ITEM_VARIABLES, Each
 from batchllm.job.layers import read_layers
 from batchllm.job.mistakes import Location, Mistakes
 from batchllm.job.spec import ModelSpec, PromptKeys, SamplingKeys, Spec, StepSpec
@@ -23,14 +24,14 @@ from batchllm.job.templates import Template
 from batchllm.records import ANSWER_COLUMNS, Constraint
 
 JobSource = str | os.PathLike[str] | Mapping[str, Any]
-Parsed = TypeVar("Parsed", Template, Condition)
+Parsed = TypeVar("Parsed", Template, Condition, Each)
 
 _EXAMPLES = {
     "models": "hf:HuggingFaceTB/SmolLM2-135M-Instruct",
     "inputs": "data/*.jsonl",
     "output": "results",
 }
-_ONLY_IN_STEPS = ("prompt", *KINDS, "scores")
+_ONLY_IN_STEPS = ("prompt", *KINDS, "scores", "each", "check")
 _SPACED_NAME = ' Write a column with spaces in its name as row["Like this"].'
 _SYNTAX_HINTS = {
     "expected token 'end of print statement'": _SPACED_NAME,
@@ -46,9 +47,9 @@ def load_job(
     check_models: bool = True,
 ) -> Job:
     path = None if isinstance(source, Mapping) else Path(source)
-    found: list[str] = []
-    raw = read_layers(source if isinstance(source, Mapping) else Path(source), settings, found)
-    mistakes = Mistakes(raw, str(path or "job"), found)
+    problems: list[str] = []
+    raw = read_layers(source if isinstance(source, Mapping) else Path(source), settings, problems)
+    mistakes = Mistakes(raw, str(path or "job"), problems)
     spec = mistakes.validated()
     for key, example in _EXAMPLES.items():
         if not getattr(spec, key) and not mistakes.touches(key):
@@ -56,15 +57,15 @@ def load_job(
 
     steps = _steps(spec, mistakes)
     if spec.inputs and not mistakes.touches("steps"):
-        steps, columns = check_columns(spec, steps, mistakes, check_inputs)
+        steps, columns, found = check_columns(spec, steps, mistakes, check_inputs)
     else:
-        columns = []
+        columns, found = [], []
     tasks = _tasks(spec, steps, mistakes)
     if check_models:
         _check_local_models(spec, {task.name for task in tasks}, mistakes)
     mistakes.raise_any()
     assert spec.output
-    return Job(path and path.absolute(), spec, Path(spec.output), steps, tasks, columns)
+    return Job(path and path.absolute(), spec, Path(spec.output), steps, tasks, columns, found)
 
 
 def _steps(spec: Spec, mistakes: Mistakes) -> list[Step]:
@@ -74,8 +75,9 @@ def _steps(spec: Spec, mistakes: Mistakes) -> list[Step]:
         if getattr(spec, key):
             mistakes.add((key,), "a job with `steps` sets this in a step.")
     steps: list[Step] = []
+    reserved = _RESERVED_NAMES + (ITEM_VARIABLES if any(s.each for s in spec.steps) else ())
     for index, own in enumerate(spec.steps):
-        if own.name in _RESERVED_NAMES or any(_clash(own.name, str(step.name)) for step in steps):
+        if own.name in reserved or any(_clash(own.name, str(step.name)) for step in steps):
             mistakes.add(("steps", index, "name"), f"'{own.name}' is taken. Choose another name.")
         steps.append(_step(spec, own, steps, ("steps", index), mistakes))
     return steps
@@ -111,7 +113,9 @@ def _step(
         return (*at, key) if key in given else (key,)
 
     system = parsed(Template, keys.system, location("system"))
-    prompt = parsed(Template, keys.prompt, location("prompt"))
+    each = parsed(Each, keys.each, location("each"))
+    check = parsed(partial(Condition, key="check"), keys.check, location("check"))
+    prompt = parsed(Template, keys.prompt or (keys.each and "{{ item }}"), location("prompt"))
     if keys.prompt and not prompt:
         prompt = Template("{{ row }}")  # stands in, so that no check asks for a `prompt` column
     whens = [(spec.when, ("when",)), (own.when if own else None, (*at, "when"))]
@@ -127,30 +131,49 @@ def _step(
     for key, message in _conflicts(keys, own or spec):
         mistakes.add(location(key), message)
 
-    parts = [part for part in (system, prompt, *conditions) if part]
-    names = {name for part in parts for name in part.names}
-    reads = [step for step in earlier if step.name in names]
+    parts = [part for part in (system, prompt, each, *conditions) if part]
+    prompt_reads = [step for step in earlier if any(step.name in part.names for part in parts)]
+    parts += [check] if check else []
+    reads = [step for step in earlier if any(step.name in part.names for part in parts)]
     for step in reads:
-        if step.keys.task == "embed":
+        if not step.keys.kind.writes_text:
             mistakes.add(at, f"'{step.name}' is an embedding, which a template cannot read.")
         known = (step.keys.json_schema or {}).get("properties")
         for name, field in (pair for part in parts for pair in part.fields):
-            if name == step.name and isinstance(known, dict) and field not in known:
+            if name == step.name and step.each:
+                mistakes.add(at, f"'{name}' is a list. Write {name} | map(attribute='{field}').")
+            elif name == step.name and isinstance(known, dict) and field not in known:
                 mistakes.add(at, f"'{name}' has no field '{field}'.{did_you_mean(field, known)}")
-    columns = [name for part in (system, prompt) if part for name in part.variables]
+    for message in _check_mistakes(check, keys) if check else ():
+        mistakes.add(location("check"), message)
+    columns = [name for part in (each, system, prompt) if part for name in part.variables]
     columns += [*OWN_PROMPT_COLUMNS * (not prompt), *keys.images]
-    columns += (name for step in reads for name in step.columns)
+    columns += (name for step in prompt_reads for name in step.columns)
     return Step(
         name=own.name if own else None,
         keys=keys,
-        system=None if keys.raw or keys.task == "embed" else system,
+        system=system if keys.is_a_chat else None,
         prompt=prompt,
         conditions=conditions,
+        each=each,
+        check=check,
         constraint=_constraint(keys, at, mistakes),
         reads=tuple(str(step.name) for step in reads),
+        prompt_reads=tuple(str(step.name) for step in prompt_reads),
         columns=tuple(dict.fromkeys(n for n in columns if all(n != s.name for s in reads))),
         wave=max((step.wave + 1 for step in reads), default=0),
     )
+
+
+def _check_mistakes(check: Condition, keys: PromptKeys) -> Iterable[str]:
+    known = (keys.json_schema or {}).get("properties")
+    if "parsed" in check.names and keys.json_schema is None:
+        yield "`parsed` needs a `json_schema`. The answer's text is `output`."
+    if not check.names & set(ANSWER_VARIABLES):
+        yield "reads neither `output` nor `parsed`. For a condition on the row, use `when`."
+    for name, field in check.fields:
+        if name == "parsed" and isinstance(known, dict) and field not in known:
+            yield f"'parsed' has no field '{field}'.{did_you_mean(field, known)}"
 
 
 def _conflicts(keys: PromptKeys, own: PromptKeys) -> Iterable[tuple[str, str]]:
@@ -163,14 +186,18 @@ def _conflicts(keys: PromptKeys, own: PromptKeys) -> Iterable[tuple[str, str]]:
         yield "scores", "needs `choices`."
     if keys.scores and own.logprobs is not None:
         yield "logprobs", "cannot be combined with `scores`, which generates no tokens."
-    if own.system and (keys.raw or keys.task == "embed"):
+    if own.system and not keys.is_a_chat:
         yield "system", "is not used with `raw` or `task: embed`. Put the text in `prompt`."
-    if own.thinking and (keys.raw or keys.task == "embed"):
+    if own.thinking and not keys.is_a_chat:
         yield "thinking", "needs a chat template, which `raw` and `task: embed` do without."
-    if keys.task == "embed":
-        for key in (*constraints, "images", "logprobs"):
+    if own.attempts > 1 and not keys.check and not getattr(own, "steps", None):
+        yield "attempts", "needs a `check`, which says when to try again."
+    if own.attempts > 1 and keys.scores:
+        yield "attempts", "cannot be combined with `scores`, which always gives the same answer."
+    if not keys.kind.writes_text:
+        for key in (*constraints, "images", "logprobs", "check"):
             if getattr(own, key) not in (None, []):
-                yield key, "cannot be combined with `task: embed`."
+                yield key, f"cannot be combined with `task: {keys.task}`."
 
 
 def _constraint(keys: PromptKeys, at: Location, mistakes: Mistakes) -> Constraint | None:

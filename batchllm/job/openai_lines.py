@@ -11,6 +11,7 @@ from batchllm.job.messages import Message, row_messages
 from batchllm.job.spec import PromptKeys
 from batchllm.job.tasks import with_sampling
 from batchllm.records import Row, Settings
+from batchllm.task_kinds import task_for
 
 _SAMPLING = ("max_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "stop")
 _PENALTIES = {
@@ -49,16 +50,16 @@ def read_line(row: Row, defaults: Settings) -> tuple[list[Message], Settings]:
         raise RowError("malformed line", "`body` must be an object")
     body = {key: value for key, value in row["body"].items() if value is not None}
     kind = endpoint(row)
-    if kind not in ("chat/completions", "completions", "embeddings"):
+    if not task_for(kind):
         raise _unsupported(f"the url {row['url']} is not supported")
-    if (kind == "embeddings") != (defaults.task == "embed"):
+    if task_for(kind) != defaults.task:
         raise _unsupported(f"the url {row['url']} needs a job and a model of its own")
     if kind == "chat/completions":
         messages = row_messages(body.pop("messages", None))
     else:
         messages = [{"role": "user", "content": _one_text(body, kind)}]
     settings = replace(defaults, raw=kind == "completions")
-    if kind != "embeddings":
+    if defaults.kind.writes_text:
         settings = _with_format(_with_sampling(settings, body), body.pop("response_format", {}))
     for key, value in body.items():
         if key not in _IGNORED and (key not in _NEUTRAL or _NEUTRAL[key] != value):

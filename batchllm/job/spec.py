@@ -15,7 +15,7 @@ from pydantic import (
 )
 from pydantic.json_schema import SkipJsonSchema
 
-from batchllm.job.inputs.frames import as_arrow_table
+from batchllm.inputs.frames import as_arrow_table
 from batchllm.job.values import (
     Count,
     FilePath,
@@ -32,6 +32,7 @@ from batchllm.job.values import (
 )
 from batchllm.job.yaml_source import Text, as_json
 from batchllm.sizing import MAX_SLOTS
+from batchllm.task_kinds import TASK_KINDS, TaskKind, TaskName
 
 
 class Section(BaseModel):
@@ -165,6 +166,12 @@ class PromptKeys(SamplingKeys):
     """Columns that hold image paths (relative to the input file) or image bytes."""
     when: NonEmpty | None = None
     """A Jinja condition. Rows for which it is false, blank or missing are skipped."""
+    each: NonEmpty | None = None
+    """A Jinja expression that gives a list. The prompt runs for each element, as `item`."""
+    check: NonEmpty | None = None
+    """A Jinja condition on the row, `output` and `parsed`. An answer must pass it."""
+    attempts: int = Field(default=1, ge=1, le=100)
+    """How often an answer is sampled in all, until one passes `check`."""
     truncate: bool = False
     """Cut the row's text when the prompt is too long for the model. Otherwise the row fails."""
     choices: Annotated[Many[NonEmpty], Field(min_length=2)] | None = None
@@ -184,8 +191,16 @@ class PromptKeys(SamplingKeys):
     """With `choices`: give each one's probability in `scores`, and pick the highest."""
     logprobs: int | None = Field(default=None, ge=0, le=100)
     """Give each output token's log probability, and this many alternatives."""
-    task: Literal["generate", "embed"] = "generate"
+    task: TaskName = "generate"
     """`embed` writes a normalised vector to `embedding`."""
+
+    @property
+    def kind(self) -> TaskKind:
+        return TASK_KINDS[self.task]
+
+    @property
+    def is_a_chat(self) -> bool:
+        return self.kind.writes_text and not self.raw
 
 
 class StepSpec(PromptKeys):
@@ -271,6 +286,8 @@ class Spec(PromptKeys):
     """Answers for each row and model. They differ only with a `temperature` above 0."""
     steps: Many[StepSpec] = []
     """Several prompts for each row, which can read each other's answers."""
+    publish: Literal["one_file", "per_file"] = "one_file"
+    """`per_file` writes a file in `results/` for each input file, in place of `results.parquet`."""
     accumulate: bool = False
     """Keep the results of rows that have left the inputs."""
     max_failed: float = Field(default=0, ge=0, le=1)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from batchllm.job.conditions import Condition
+from batchllm.job.items import Each
 from batchllm.job.spec import ModelSpec, PromptKeys, SamplingKeys, Spec
 from batchllm.job.templates import Template
 from batchllm.records import Constraint, Modelfile, Settings
@@ -21,10 +22,17 @@ class Step:
     system: Template | None
     prompt: Template | None
     conditions: tuple[Condition, ...]
+    each: Each | None
+    check: Condition | None
     constraint: Constraint | None
     reads: tuple[str, ...]  # earlier steps
+    prompt_reads: tuple[str, ...]  # without those that only its check reads
     columns: tuple[str, ...]  # the input columns that shape its prompt, through those steps too
     wave: int  # steps of one wave do not depend on each other
+
+    @property
+    def answers_in_json(self) -> bool:
+        return bool(self.constraint and self.constraint.kind == "json_schema")
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,10 +59,20 @@ class Job:
     steps: list[Step]
     tasks: list[Task]  # by model, then by step
     columns: list[str]  # the input columns that the job names
+    first_columns: list[str]  # those of the first rows, whose spelling holds for all files
 
     @property
     def model_names(self) -> list[str]:
         return list(dict.fromkeys(task.name for task in self.tasks))
+
+    @property
+    def waves(self) -> int:
+        return 1 + max(step.wave for step in self.steps)
+
+    @property
+    def reads_whole_rows(self) -> bool:
+        parts = (part for step in self.steps for part in (step.system, step.prompt, step.each))
+        return any(part and part.reads_whole_row for part in parts)
 
     def upstream(self, task: Task) -> list[Task]:
         return [t for t in self.tasks if t.name == task.name and t.step.name in task.step.reads]
@@ -88,7 +106,7 @@ def settings_for(step: Step, model: ModelSpec, layers: Iterable[SamplingKeys]) -
     )
     for layer in layers:
         settings = with_sampling(settings, layer)
-    if settings.raw or settings.task == "embed":  # these have no chat template
+    if settings.raw or not settings.kind.writes_text:  # these have no chat template
         settings = replace(settings, thinking=None, thinking_budget=None)
     # A constraint says where its answer ends; an inherited stop string would break it.
     return replace(settings, stop=()) if step.constraint else settings

@@ -12,11 +12,11 @@ from batchllm.job.jinja import (
     JINJA,
     AuthorsText,
     RowText,
-    is_missing,
     mark_constants,
     parse,
 )
 from batchllm.records import Row
+from batchllm.texts import is_missing
 
 
 class Parsed:

@@ -4,15 +4,17 @@ import math
 import re
 import shlex
 from collections.abc import Iterable
+from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
 
 from batchllm.errors import SpecError
-from batchllm.job.inputs.files import find_files
+from batchllm.inputs.files import find_files
 from batchllm.job.spec import Slurm
 from batchllm.job.tasks import Job
 from batchllm.launch.command import batchllm_command
 from batchllm.launch.task import task_function
-from batchllm.layout import Layout
+from batchllm.layout import OutputLayout
 from batchllm.models import ollama
 from batchllm.models.cache import cache_folder
 from batchllm.sizing import MIB
@@ -20,11 +22,24 @@ from batchllm.sizing import MIB
 _WARNING_SECONDS = 120
 
 
-def sbatch_options(job: Job, shards: list[int]) -> list[str]:
-    slurm, logs = job.spec.slurm, str(Layout(job.output).logs)
+class Array(NamedTuple):
+    """Slurm limits an array's indexes, so a task's shard is its index plus `first_shard`."""
+
+    first_shard: int
+    indexes: list[int]
+
+
+def arrays_for(shards: list[int], most: int) -> list[Array]:
+    blocks = groupby(shards, lambda shard: shard - shard % most)
+    return [Array(first, [shard - first for shard in own]) for first, own in blocks]
+
+
+def sbatch_options(job: Job, indexes: list[int], after: str | None = None) -> list[str]:
+    """`after` is a job that must have ended first."""
+    slurm, logs = job.spec.slurm, str(OutputLayout(job.output).logs)
     if re.search(r"[\\\r\n]", logs):
         raise SpecError(f"Slurm cannot log to a path with a backslash or line break: {logs!r}")
-    array = _ranges(shards) + (f"%{slurm.max_running}" if slurm.max_running else "")
+    array = _ranges(indexes) + (f"%{slurm.max_running}" if slurm.max_running else "")
     options: dict[str, object] = {
         "job-name": f"batchllm-{job.path.stem if job.path else 'job'}",
         "partition": slurm.partition,
@@ -48,6 +63,8 @@ def sbatch_options(job: Job, shards: list[int]) -> list[str]:
         if name == "gres" and options["gres"]:  # Slurm reads only the last --gres
             value = f"{options['gres']},{value}"
         options[name] = switches.get(str(value).lower(), value or True)
+    if after:
+        options["dependency"] = f"afterany:{after}"  # which has waited for the user's own
     return [
         f"--{name}" if value is True else f"--{name}={' '.join(str(value).splitlines())}"
         for name, value in options.items()
@@ -56,13 +73,15 @@ def sbatch_options(job: Job, shards: list[int]) -> list[str]:
 
 
 def sbatch_script(
-    job: Job, job_file: Path, shards: list[int], arguments: Iterable[str] = ()
+    job: Job, job_file: Path, indexes: list[int], arguments: Iterable[str] = ()
 ) -> str:
-    slurm, directives = job.spec.slurm, list(map(_directive, sbatch_options(job, shards)))
+    """The script's argument is the array's first shard."""
+    slurm, directives = job.spec.slurm, list(map(_directive, sbatch_options(job, indexes)))
     command = [*_launcher(job), "slurm-task", str(job_file), "--shards", str(slurm.shards)]
     if _has_gpus(slurm) and job.spec.resources.device == "auto":
         command += ["--set", "resources.device=gpu"]  # GPUs were paid for
-    body = [*slurm.setup, "", task_function(), f"run_task {shlex.join([*command, *arguments])}"]
+    call = f'run_task {shlex.join([*command, *arguments])} --first-shard "$first_shard"'
+    body = ["first_shard=${1:-0}", *slurm.setup, "", task_function(), call]
     return "\n".join(["#!/bin/bash", *directives, "", "set -e", *body, ""])
 
 

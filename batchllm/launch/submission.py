@@ -1,6 +1,7 @@
 """Submit a job's unfinished shards to Slurm, and ask Slurm how they are doing."""
 
 import os
+import re
 import secrets
 import shutil
 import subprocess
@@ -10,21 +11,23 @@ from typing import Any
 
 from batchllm.disk import lease, read_note, write_json
 from batchllm.errors import BusyError, ResourceError
-from batchllm.job.inputs.files import find_files, refuse_missing_inboxes
+from batchllm.inputs.files import find_files, refuse_missing_inboxes
 from batchllm.job.tasks import Job
-from batchllm.launch.sbatch import sbatch_options, sbatch_script
-from batchllm.layout import Layout
+from batchllm.launch.sbatch import arrays_for, sbatch_options, sbatch_script
+from batchllm.layout import OutputLayout
+from batchllm.pipeline.workspace import reading
 from batchllm.records import Shard
 from batchllm.runner.run import pull_models
-from batchllm.runner.status import Status, read_status, staged_status
-from batchllm.runner.workspace import reading
+from batchllm.runner.status import Status, read_status, unfinished_shards
 
 _ANSWER_SECONDS = 30
+_DEFAULT_MAX_ARRAY_SIZE = 1001
+_MOST_RECORDS = 500
 
 
 @dataclass(frozen=True)
 class Submission:
-    job_id: str
+    job_ids: list[str]  # one for each array
     shards: list[int]
 
 
@@ -32,21 +35,18 @@ def submit(job: Job, retry_failed: bool) -> Submission | None:
     """None if no shard has anything left to do."""
     if not shutil.which("sbatch"):
         raise ResourceError("There is no sbatch on the PATH. Submit from the cluster's login node.")
-    layout, count = Layout(job.output), job.spec.slurm.shards
+    layout, count = OutputLayout(job.output), job.spec.slurm.shards
     refuse_missing_inboxes(job.spec)
     pull_models(job)
     with lease(layout.lock("submit")):
-        with reading(job) as workspace:
-            workspace.stage(for_shards=count > 1)
-            status = staged_status(workspace, count)
-        shards = enumerate(status.shards or [vars(status)])
-        unfinished = [n for n, s in shards if s["pending"] or (retry_failed and s["failed"])]
+        with reading(job, keeps_staged=True) as workspace:
+            unfinished = unfinished_shards(workspace, count, retry_failed)
         if not unfinished:
             return None
         return _submit(job, layout, _not_queued(layout, unfinished, count), retry_failed)
 
 
-def _not_queued(layout: Layout, shards: list[int], count: int) -> list[int]:
+def _not_queued(layout: OutputLayout, shards: list[int], count: int) -> list[int]:
     queued = _queued(layout)
     free = [n for n in shards if not any(Shard(n, count).overlaps(other) for other in queued)]
     if not free:
@@ -57,23 +57,41 @@ def _not_queued(layout: Layout, shards: list[int], count: int) -> list[int]:
     return free
 
 
-def _submit(job: Job, layout: Layout, shards: list[int], retry_failed: bool) -> Submission:
+def _submit(job: Job, layout: OutputLayout, shards: list[int], retry_failed: bool) -> Submission:
     name = f"{time.strftime('%Y%m%dT%H%M%S')}-{secrets.token_hex(2)}"
     frozen, script = layout.slurm / f"{name}.frozen.json", layout.slurm / f"{name}.sbatch"
     write_json(frozen, _frozen(job))
     layout.logs.mkdir(exist_ok=True)
-    script.write_text(sbatch_script(job, frozen, shards, ["--retry-failed"] * retry_failed))
+    arrays, job_ids = arrays_for(shards, max_array_size()), list[str]()
+    script.write_text(
+        sbatch_script(job, frozen, arrays[0].indexes, ["--retry-failed"] * retry_failed)
+    )
     # Inside an allocation, its sizes would pass to the new job and mislead the planner there.
     env = _environment_without("SLURM_CPUS", "SLURM_MEM")
-    # SBATCH_* variables override a script's options, but not the command line's.
-    command = ["sbatch", "--parsable", *sbatch_options(job, shards), str(script)]
-    reply = subprocess.run(command, capture_output=True, text=True, check=False, env=env)
-    if reply.returncode:
-        raise ResourceError(f"{reply.stderr.strip()}\nCheck the `slurm:` section. Script: {script}")
-    job_id = reply.stdout.strip().splitlines()[-1].partition(";")[0]
-    record = {"job_id": job_id, "count": job.spec.slurm.shards, "at": time.time()}
-    write_json(layout.submissions, [*_submissions(layout)[-19:], record])
-    return Submission(job_id, shards)
+    for array in arrays:
+        # `max_running` holds for one array, so they take turns.
+        after = job_ids[-1] if job_ids and job.spec.slurm.max_running else None
+        # SBATCH_* variables override a script's options, but not the command line's.
+        options = sbatch_options(job, array.indexes, after)
+        command = ["sbatch", "--parsable", *options, str(script), str(array.first_shard)]
+        reply = subprocess.run(command, capture_output=True, text=True, check=False, env=env)
+        if reply.returncode:
+            advice = f"Check the `slurm:` section. Script: {script}"
+            if job_ids:
+                advice = f"The shards before {array.first_shard} are queued. Submit again later."
+            raise ResourceError(f"{reply.stderr.strip()}\n{advice}")
+        job_ids.append(reply.stdout.strip().splitlines()[-1].partition(";")[0])
+        record = {"job_id": job_ids[-1], "count": job.spec.slurm.shards, "at": time.time()}
+        record |= {"first_shard": array.first_shard, "name": name}
+        write_json(layout.submissions, [*_submissions(layout)[-_MOST_RECORDS:], record])
+    return Submission(job_ids, shards)
+
+
+def max_array_size() -> int:
+    """The most tasks that an array may have here, which also bounds their indexes."""
+    config = "\n".join("|".join(line) for line in _slurm_lines("scontrol", "show", "config"))
+    limits = re.findall(r"(?:MaxArraySize *= *|max_array_tasks=)([1-9]\d*)", config)
+    return min(map(int, limits), default=_DEFAULT_MAX_ARRAY_SIZE)
 
 
 def _frozen(job: Job) -> dict[str, Any]:
@@ -85,7 +103,7 @@ def _frozen(job: Job) -> dict[str, Any]:
     return spec
 
 
-def _submissions(layout: Layout) -> list[dict[str, Any]]:
+def _submissions(layout: OutputLayout) -> list[dict[str, Any]]:
     return list(read_note(layout.submissions, list) or [])
 
 
@@ -104,35 +122,48 @@ def _slurm_lines(*command: str) -> list[list[str]]:
     return [line.split("|") for line in reply.stdout.splitlines()]
 
 
-def _queued(layout: Layout) -> dict[Shard, tuple[str, str]]:
+def _queued(layout: OutputLayout) -> dict[Shard, tuple[str, str]]:
     """The job id and state of each shard that Slurm still has."""
-    counts = {record["job_id"]: record["count"] for record in _submissions(layout)}
-    if not counts:
+    records = {record["job_id"]: record for record in _submissions(layout)}
+    if not records:
         return {}
-    lines = _slurm_lines("squeue", "-h", "-r", "-j", ",".join(counts), "-o", "%F|%K|%T")
+    lines = _slurm_lines("squeue", "-h", "-r", "-j", ",".join(records), "-o", "%F|%K|%T")
     return {
-        Shard(int(task), counts[job_id]): (job_id, state)
+        _shard_of(records[job_id], task): (job_id, state)
         for job_id, task, state in lines
-        if job_id in counts and task.isdigit()
+        if job_id in records and task.isdigit()
     }
 
 
+def _shard_of(record: dict[str, Any], index: str) -> Shard:
+    return Shard(record.get("first_shard", 0) + int(index), record["count"])
+
+
 def status_with_slurm(job: Job) -> Status:
-    layout = Layout(job.output)
+    layout = OutputLayout(job.output)
     latest, queued = _submissions(layout)[-1:], _queued(layout)
     history = layout.history.stat().st_mtime if layout.history.exists() else 0
     current = latest and (queued or latest[0]["at"] > history)
-    with reading(job) as workspace:
+    with reading(job, keeps_staged=True) as workspace:
         status = read_status(workspace, latest[0]["count"] if current else None)
     if not latest:
         return status
-    status.slurm_job, count = latest[0]["job_id"], latest[0]["count"]
+    name = latest[0].get("name")
+    arrays = {
+        r["job_id"]: r for r in (_submissions(layout) if name else latest) if r.get("name") == name
+    }
+    status.slurm_job = ",".join(arrays)
     counts = {name: getattr(status, name) for name in ("total", "done", "failed", "pending")}
     status.shards = status.shards or [{"shard": "0/1", **counts}]
     options = ("-h", "-r", "-t", "all", "-o", "%i|%T")
-    ended = _slurm_lines("squeue", "-j", latest[0]["job_id"], *options)
-    ended = ended or _slurm_lines("sacct", "-nXP", "-j", latest[0]["job_id"], "-o", "JobID,State")
-    states = {f"{line[0].partition('_')[2]}/{count}": line[-1] for line in ended}
+    ended = _slurm_lines("squeue", "-j", status.slurm_job, *options)
+    ended = ended or _slurm_lines("sacct", "-nXP", "-j", status.slurm_job, "-o", "JobID,State")
+    tasks = ((*line[0].partition("_")[::2], line[-1]) for line in ended)
+    states = {
+        str(_shard_of(arrays[job_id], index)): state
+        for job_id, index, state in tasks
+        if job_id in arrays and index.isdigit()
+    }
     states |= {str(shard): state for shard, (_, state) in queued.items()}
     for shard in status.shards:
         shard["slurm_state"] = states.get(shard["shard"])

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from batchllm.planning.fitting import sized
-from batchllm.planning.layouts import GPU_BATCH, SMALL_GPU_BATCH, Layout
+from batchllm.planning.layouts import GPU_BATCH, SMALL_GPU_BATCH, WorkerLayout
 from batchllm.planning.plan import Problem
 from batchllm.sizing import WorkerPlan, size_text
 
@@ -15,7 +15,9 @@ _BATCHES = (2 * GPU_BATCH, GPU_BATCH, SMALL_GPU_BATCH)
 _CARD_OVER_BUS = 20  # a card reads its own memory about this much faster than the host's
 
 
-def expert_layouts(problem: Problem, worker_with: Callable[[int], WorkerPlan]) -> Iterator[Layout]:
+def expert_layouts(
+    problem: Problem, worker_with: Callable[[int], WorkerPlan]
+) -> Iterator[WorkerLayout]:
     """The best one, if that moves any experts. `worker_with` takes the size of the batch."""
     needs, count = problem.needs, problem.wishes.workers or 1
     layers = [layer for layer, size in enumerate(needs.experts) if size]
@@ -27,7 +29,7 @@ def expert_layouts(problem: Problem, worker_with: Callable[[int], WorkerPlan]) -
             # Spread evenly, so that every card of a split has its share.
             in_ram = tuple(layers[n * len(layers) // moved] for n in range(moved))
             worker = replace(worker_with(batch), experts_in_ram=in_ram)
-            if fitting := sized(problem, Layout([worker] * count, "")):
+            if fitting := sized(problem, WorkerLayout([worker] * count, "")):
                 options.append((_cost(problem, fitting[0]), worker))
                 if fitting[0].slots == worker.slots:
                     break
@@ -36,7 +38,7 @@ def expert_layouts(problem: Problem, worker_with: Callable[[int], WorkerPlan]) -
     _, best = min(options, key=lambda option: option[0])
     if best.experts_in_ram:
         size = size_text(needs.size_of_experts(best.experts_in_ram))
-        yield Layout(
+        yield WorkerLayout(
             [best] * count,
             "the free VRAM does not hold the whole model beside its cache",
             warning=f"The experts of {len(best.experts_in_ram)} of {len(layers)} layers ({size}) "

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from batchllm.planning import footprint
-from batchllm.planning.layouts import Layout
+from batchllm.planning.layouts import WorkerLayout
 from batchllm.planning.plan import Problem
 from batchllm.sizing import MIB, WorkerPlan
 
@@ -13,7 +13,7 @@ def usable(free: int) -> int:
     return free - max(32 * MIB, free // 25)
 
 
-def sized(problem: Problem, layout: Layout) -> list[WorkerPlan] | None:
+def sized(problem: Problem, layout: WorkerLayout) -> list[WorkerPlan] | None:
     """Give each worker the most slots that fit its equal share of the RAM and of its cards."""
     needs, count = problem.needs, len(layout.workers)
     sharers = Counter(gpu for worker in layout.workers for gpu in worker.gpus)

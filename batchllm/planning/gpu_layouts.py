@@ -7,7 +7,7 @@ from itertools import accumulate
 from batchllm.planning.experts import expert_layouts
 from batchllm.planning.fitting import sized
 from batchllm.planning.footprint import GPU_CONTEXT
-from batchllm.planning.layouts import GPU_BATCH, SMALL_GPU_BATCH, Layout, base_worker
+from batchllm.planning.layouts import GPU_BATCH, SMALL_GPU_BATCH, WorkerLayout, base_worker
 from batchllm.planning.plan import Problem
 from batchllm.sizing import GIB, MAX_SLOTS, SCAN_THREADS, Gpu, WorkerPlan
 
@@ -16,7 +16,7 @@ _USEFUL_SLOTS = 4  # a split over one more card beats a replica with fewer
 _SLOTS_TO_TAKE_TURNS = 64  # in each context; smaller batches would cost more than the turns gain
 
 
-def gpu_layouts(problem: Problem, gpus: list[Gpu]) -> Iterator[Layout]:
+def gpu_layouts(problem: Problem, gpus: list[Gpu]) -> Iterator[WorkerLayout]:
     layers, wishes = len(problem.needs.layers), problem.wishes
 
     def best(
@@ -26,7 +26,7 @@ def gpu_layouts(problem: Problem, gpus: list[Gpu]) -> Iterator[Layout]:
         options = []
         for batch in (GPU_BATCH, SMALL_GPU_BATCH):
             worker = replace(gpu_worker(problem, cards, layers, batch, workers), contexts=contexts)
-            if fitting := sized(problem, Layout([worker] * copies, "", min_slots)):
+            if fitting := sized(problem, WorkerLayout([worker] * copies, "", min_slots)):
                 options.append((fitting[0].slots * (1.25 if batch == GPU_BATCH else 1), worker))
         return [max(options, key=lambda option: option[0])[1]] * copies if options else []
 
@@ -64,7 +64,7 @@ def _may_take_turns(problem: Problem, workers: int) -> bool:
     return not has_failed and problem.shape.requests >= 2 * workers * MAX_SLOTS
 
 
-def _expert_layouts(problem: Problem, gpus: list[Gpu]) -> Iterator[Layout]:
+def _expert_layouts(problem: Problem, gpus: list[Gpu]) -> Iterator[WorkerLayout]:
     layers, count = len(problem.needs.layers), problem.wishes.workers or 1
     threads = problem.wishes.threads or max(1, problem.machine.cpu.threads // count)
 
@@ -76,11 +76,11 @@ def _expert_layouts(problem: Problem, gpus: list[Gpu]) -> Iterator[Layout]:
         yield from expert_layouts(problem, worker_with)
 
 
-def _partial_layouts(problem: Problem, gpus: list[Gpu]) -> Iterator[Layout]:
+def _partial_layouts(problem: Problem, gpus: list[Gpu]) -> Iterator[WorkerLayout]:
     layers, count = len(problem.needs.layers), problem.wishes.workers or 1
 
-    def layout(on_gpu: int, cards: int, min_slots: int = 1) -> Layout:
-        return Layout(
+    def layout(on_gpu: int, cards: int, min_slots: int = 1) -> WorkerLayout:
+        return WorkerLayout(
             [gpu_worker(problem, gpus[:cards], on_gpu, SMALL_GPU_BATCH, count)] * count,
             "the model does not fit in the free VRAM",
             min_slots,
@@ -97,13 +97,13 @@ def _partial_layouts(problem: Problem, gpus: list[Gpu]) -> Iterator[Layout]:
     yield from (layout(*option) for option in options)
 
 
-def _joined(groups: list[list[WorkerPlan]]) -> Layout:
+def _joined(groups: list[list[WorkerPlan]]) -> WorkerLayout:
     workers = [worker for group in groups for worker in group] if all(groups) else []
     if any(len(worker.gpus) > 1 for worker in workers):
         reason = "the model needs several cards, and is split by their free memory"
     else:
         reason = "the model fits one card, so each card gets a replica"
-    return Layout(workers, reason)
+    return WorkerLayout(workers, reason)
 
 
 def gpu_worker(

@@ -11,6 +11,7 @@ _COARSE_FORMATS = ("Q2_", "Q3_", "Q4_", "IQ", "MXFP4")
 _CACHES_READ_AS_F16 = ("f16", "f32")
 _TOKENS_TO_REPAY_PACKING = 256  # for each worker; both costs grow with the model
 _SAVED_SECONDS = 5e-12  # of one thread, for each token and weight
+_SAVED_IN_ATTENTION = 4e-11  # and for each token and byte of cache that it reads
 # A job of a few rows is often a first try, so it must also repay compiling, which happens once.
 _LOADING_SECONDS, _COMPILING_SECONDS, _FEW_ROWS = 0.25, 5, 16
 _COMPILER_RAM = 384 * MIB
@@ -63,6 +64,7 @@ def with_products(instructions: str, weight_format: str, embeds: bool) -> Kernel
 def _repays(plan: Plan) -> bool:
     needs, threads = plan.problem.needs, sum(worker.threads for worker in plan.workers)
     tokens = plan.problem.shape.tokens_to_compute - _TOKENS_TO_REPAY_PACKING * len(plan.workers)
-    saved = tokens * needs.parameters * _SAVED_SECONDS / threads
+    in_attention = needs.kv_per_token * plan.problem.shape.prompt / 2 * _SAVED_IN_ATTENTION
+    saved = tokens * (needs.parameters * _SAVED_SECONDS + in_attention) / threads
     cost = _COMPILING_SECONDS if plan.problem.shape.requests <= _FEW_ROWS else _LOADING_SECONDS
     return needs.encodes_images or saved >= cost  # an image is thousands of patches, and few tokens

@@ -20,7 +20,7 @@ _USEFUL_SLOTS = 16  # if memory leaves each worker fewer, fewer workers do bette
 
 
 @dataclass(frozen=True)
-class Layout:
+class WorkerLayout:
     workers: list[WorkerPlan]
     reason: str
     min_slots: int = 1  # with fewer for each worker, the next layout is the better one
@@ -70,7 +70,7 @@ def _threads_of_a_worker(problem: Problem) -> int:
     return min(_MAX_THREADS, math.ceil(_THREADS_PER_GIB * weights / GIB))
 
 
-def cpu_layouts(problem: Problem) -> Iterator[Layout]:
+def cpu_layouts(problem: Problem) -> Iterator[WorkerLayout]:
     """From the most workers to the fewest."""
     cpu, wishes = problem.machine.cpu, problem.wishes
     each = _threads_of_a_worker(problem)
@@ -102,8 +102,8 @@ def cpu_layouts(problem: Problem) -> Iterator[Layout]:
             reason = reason.replace(" busy", " thread busy" if each == 1 else " threads busy")
         # The large batch is worth less than any of the slots that its memory may cost.
         large = [replace(w, batch_tokens=max(w.batch_tokens, CPU_BATCH)) for w in workers]
-        yield Layout(large, reason, min_slots=MAX_SLOTS)
-        yield Layout(workers, reason, min_slots=1 if fixed or count == 1 else _USEFUL_SLOTS)
+        yield WorkerLayout(large, reason, min_slots=MAX_SLOTS)
+        yield WorkerLayout(workers, reason, min_slots=1 if fixed or count == 1 else _USEFUL_SLOTS)
 
 
 def _pinned(cpu: Cpu, count: int) -> list[tuple[int, tuple[int, ...], int]]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from batchllm.planning.fitting import sized
 from batchllm.planning.gpu_layouts import gpu_layouts
 from batchllm.planning.kernels import kernel_options
-from batchllm.planning.layouts import Layout, cpu_layouts
+from batchllm.planning.layouts import WorkerLayout, cpu_layouts
 from batchllm.planning.machine import gpus_to_use
 from batchllm.planning.plan import Plan, Problem
 from batchllm.planning.reasons import oversubscription, reasons_for, refusal
@@ -61,7 +61,7 @@ def _as_parallel(other: Plan, plan: Plan, share_of_slots: float) -> bool:
     return devices(other) == devices(plan) and slots[0] >= slots[1] * share_of_slots
 
 
-def _layouts(problem: Problem, gpus: list[Gpu]) -> Iterator[Layout]:
+def _layouts(problem: Problem, gpus: list[Gpu]) -> Iterator[WorkerLayout]:
     return gpu_layouts(problem, gpus) if gpus else cpu_layouts(problem)
 
 

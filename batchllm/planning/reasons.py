@@ -6,12 +6,12 @@ from dataclasses import replace
 from batchllm.errors import ResourceError
 from batchllm.planning import footprint
 from batchllm.planning.fitting import usable
-from batchllm.planning.layouts import CPU_BATCH, CPU_SLOTS, GPU_BATCH, Layout
+from batchllm.planning.layouts import CPU_BATCH, CPU_SLOTS, GPU_BATCH, WorkerLayout
 from batchllm.planning.plan import Problem
 from batchllm.sizing import GIB, SCAN_THREADS, Gpu, WorkerPlan, size_text
 
 
-def reasons_for(problem: Problem, layout: Layout, workers: list[WorkerPlan]) -> Iterator[str]:
+def reasons_for(problem: Problem, layout: WorkerLayout, workers: list[WorkerPlan]) -> Iterator[str]:
     def counted(values: list[int], noun: str) -> str:
         low, high = min(values), max(values)
         return f"{low:,}{f' to {high:,}' * (low != high)} {noun}{'s' * (high != 1)}"
@@ -87,7 +87,7 @@ def oversubscription(problem: Problem, gpus: list[Gpu], workers: list[WorkerPlan
             yield f"`resources` asks for {wishes.slots} slots, but memory allows about {fit}."
 
 
-def refusal(problem: Problem, gpus: list[Gpu], layouts: Iterator[Layout]) -> ResourceError:
+def refusal(problem: Problem, gpus: list[Gpu], layouts: Iterator[WorkerLayout]) -> ResourceError:
     needs, shape, ram = problem.needs, problem.shape, problem.machine.ram
     cells = footprint.cells_for(shape, 1, shape.longest)
     shortfalls = []

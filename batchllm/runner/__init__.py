@@ -1,1 +1,1 @@
-"""Joins the job, the models, the planner, the engine and the store."""
+"""The commands: run, try, plan, status, export and report, over the packages below."""

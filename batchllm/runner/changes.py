@@ -2,37 +2,47 @@
 
 import logging
 
-from batchllm.runner.answering import Answering
-from batchllm.runner.identity import changes, description
-from batchllm.runner.workspace import Workspace
+from batchllm.job.tasks import Task
+from batchllm.pipeline.identity import changes, description
+from batchllm.pipeline.request_table import Mask
+from batchllm.pipeline.tallies import Tally
+from batchllm.pipeline.workspace import Workspace
 from batchllm.store.manifest import FORMAT, updating_manifest
 
 log = logging.getLogger("batchllm")
 
 
-def say_what_changed(workspace: Workspace, answering: Answering) -> None:
-    with updating_manifest(workspace.layout) as manifest:
-        reads_anew = manifest.format < FORMAT and _say_new_readings(workspace)
-        manifest.format = FORMAT
-        for task, identity in workspace.identities.items():
-            before = manifest.tasks.get(task.label)
-            now = description(task, identity, workspace.job.spec.resources.kv_type)
-            manifest.tasks[task.label] = now
-            to_do = answering.to_do(task)
-            if before is None or not to_do.any():
-                continue
-            cause = "rows are new, edited or unfinished"
-            if changed := changes(before, now) + ["the reading of the inputs"] * reads_anew:
-                cause = f"{', '.join(changed)} changed"
-            elif answering.retry_failed:
-                cause = "failed rows are tried again"
-            log.info(
-                f"{task.label}: {cause}: {to_do.sum():,} of {to_do.size:,} answers to compute."
-            )
+class Changes:
+    def __init__(self, workspace: Workspace, settled: list[Tally], retry_failed: bool) -> None:
+        """`settled` are the tallies of the units that the run does not open."""
+        self._causes: dict[Task, str] = {}
+        self._settled_entries = {
+            task: sum(tally.entries[number] for tally in settled)
+            for number, task in enumerate(workspace.job.tasks)
+        }
+        usual = (
+            "failed rows are tried again" if retry_failed else "rows are new, edited or unfinished"
+        )
+        with updating_manifest(workspace.layout) as manifest:
+            reads_anew = manifest.format < FORMAT and _say_new_readings(workspace)
+            manifest.format = FORMAT
+            for task, identity in workspace.identities.items():
+                now = description(task, identity, workspace.job.spec.resources.kv_type)
+                if (before := manifest.tasks.get(task.label)) is not None:
+                    changed = changes(before, now)
+                    changed += ["the reading of the inputs"] if reads_anew else []
+                    self._causes[task] = f"{', '.join(changed)} changed" if changed else usual
+                manifest.tasks[task.label] = now
+
+    def say(self, task: Task, to_do: Mask) -> None:
+        if task in self._causes and to_do.any():
+            share = f"{to_do.sum():,} of {to_do.size + self._settled_entries[task]:,}"
+            log.info(f"{task.label}: {self._causes[task]}: {share} answers to compute.")
 
 
 def _say_new_readings(workspace: Workspace) -> bool:
-    examples = {how: file.name for file in reversed(workspace.files) for how in file.new_readings}
+    files = reversed(workspace.snapshot.files)
+    examples = {how: file.name for file in files for how in file.new_readings}
     for how, name in sorted(examples.items()):
         log.info(f"This version reads {name} differently: {how}.")
     return bool(examples)

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from batchllm.records import Answer, Key
-from batchllm.store.answer_log import AnswerLog, Entry
+from batchllm.store.answer_log import AnswerLog, LogEntry
 
 _MAX_BUFFERED_BYTES = 32 << 20
 
@@ -13,14 +13,14 @@ class Checkpoints:
     def __init__(self, log: AnswerLog, seconds: float, check: Callable[[], None]) -> None:
         """`check` raises if the answers must not be stored."""
         self._log, self._seconds, self._check = log, seconds, check
-        self._entries: list[Entry] = []
+        self._entries: list[LogEntry] = []
         self._size = 0
         self._oldest = 0.0
 
     def add(self, key: Key, answer: Answer) -> None:
         if not self._entries:
             self._oldest = time.monotonic()
-        self._entries.append(Entry(key, answer, time.time()))
+        self._entries.append(LogEntry(key, answer, time.time()))
         token_bytes = 8 + (300 * (1 + len(answer.logprobs[0]["top"])) if answer.logprobs else 0)
         vector_bytes = 0 if answer.embedding is None else answer.embedding.nbytes
         self._size += 600 + token_bytes * answer.output_tokens + vector_bytes

@@ -9,12 +9,12 @@ from datetime import UTC, datetime
 
 from batchllm import __version__
 from batchllm.disk import write_note
-from batchllm.layout import Layout
+from batchllm.layout import OutputLayout
 from batchllm.planning.explain import describe_workers
 from batchllm.records import Counters, Shard
-from batchllm.runner.progress import Observer, Progress, RunSummary
 from batchllm.runner.stopping import Stopper
-from batchllm.store.history import Entry, append_history
+from batchllm.store.history import RunRecord, append_history
+from batchllm.workers.progress import Observer, Progress, RunSummary
 
 _LIVE_SECONDS = 3
 
@@ -22,9 +22,11 @@ _LIVE_SECONDS = 3
 class Journal(Observer):
     """Passes everything on to the observer that the caller gave."""
 
-    def __init__(self, layout: Layout, shard: Shard, summary: RunSummary, other: Observer) -> None:
+    def __init__(
+        self, layout: OutputLayout, shard: Shard, summary: RunSummary, other: Observer
+    ) -> None:
         self._layout, self._shard, self._summary, self._other = layout, shard, summary, other
-        self._started = datetime.now(UTC)
+        self.started_at = datetime.now(UTC)
         self._written = time.monotonic()
 
     def started(self, progress: Progress) -> None:
@@ -60,12 +62,12 @@ class Journal(Observer):
                 if self._layout.state.exists():
                     append_history(self._layout, self._entry(message))
 
-    def _entry(self, message: str | None) -> Entry:
+    def _entry(self, message: str | None) -> RunRecord:
         summary, total = self._summary, Counters()
         for progress in summary.models:
             total.add(progress.counters)
         return {
-            "started": self._started.isoformat(timespec="milliseconds"),
+            "started": self.started_at.isoformat(timespec="milliseconds"),
             "finished": datetime.now(UTC).isoformat(timespec="milliseconds"),
             "host": socket.gethostname(),
             "version": __version__,
@@ -82,7 +84,7 @@ class Journal(Observer):
         }
 
 
-def _model_entry(progress: Progress) -> Entry:
+def _model_entry(progress: Progress) -> RunRecord:
     return {
         "name": progress.label,
         "weight_format": progress.plan.problem.needs.weight_format,

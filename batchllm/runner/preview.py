@@ -3,68 +3,67 @@
 import json
 import time
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from batchllm.arrow_rows import rows_of
 from batchllm.job.tasks import Job
-from batchllm.layout import Layout
+from batchllm.layout import OutputLayout
+from batchllm.output.results import Results
+from batchllm.pipeline.pending import Pending
+from batchllm.pipeline.request_files import Kind
+from batchllm.pipeline.request_table import Mask
+from batchllm.pipeline.selection import Selection
+from batchllm.pipeline.shards import Sharding
+from batchllm.pipeline.workspace import Workspace, reading
 from batchllm.planning.explain import describe
 from batchllm.planning.plan import Plan
 from batchllm.records import Doubt, Key, Row, Shard
-from batchllm.runner import groups
 from batchllm.runner.answering import Answering
-from batchllm.runner.progress import Observer, Progress, RunSummary
-from batchllm.runner.standby import Standby
+from batchllm.runner.model_runs import ModelRuns
 from batchllm.runner.stopping import Stopper
-from batchllm.runner.workspace import Workspace, reading
+from batchllm.runner.task_groups import NO_SAMPLE, TaskGroup, check_embedding_widths, groups_of
 from batchllm.store.answer_log import AnswerLog
-from batchllm.store.ledger import Kind, Mask
-from batchllm.store.pending import Pending
+from batchllm.workers.progress import Observer, Progress, RunSummary
+from batchllm.workers.spare_child import SpareChild
 
-_SAMPLE_WINDOWS, _SAMPLE_WIDTH = 32, 40
 ENOUGH_TO_TIME = 100  # rows; fewer do not fill the slots
 
 
-def _answering(
-    workspace: Workspace, stopper: Stopper, observer: Observer, standby: Standby
-) -> Answering:
-    return Answering(
-        workspace,
-        RunSummary(),
-        stopper,
-        observer,
-        lambda n: workspace.scratch / f"{n}.log",
-        standby,
-    )
+def _model_runs(
+    workspace: Workspace, stopper: Stopper, observer: Observer, spare: SpareChild
+) -> ModelRuns:
+    def log_path(name: str) -> Path:
+        return workspace.scratch / f"{name}.log"
+
+    return ModelRuns(workspace, RunSummary(), stopper, observer, log_path, spare)
 
 
-def _plan_of(answering: Answering, group: groups.Group, rows: Mask) -> tuple[Plan, int]:
+def _plan_of(
+    selection: Selection, runs: ModelRuns, group: TaskGroup, rows: Mask
+) -> tuple[Plan, int]:
     """The plan for what is pending, or else for the whole job, and how much is pending."""
-    ledgers = [answering.workspace.ledgers[task] for task in group.tasks]
-    count = sum(int(answering.to_do(task)[rows].sum()) for task in group.tasks)
-    pending = answering.pending(group, rows) or Pending(
-        answering.workspace.database, [(each, each.of_kind(Kind.FOR_THE_MODEL)) for each in ledgers]
-    )
-    sample = pending.sample(_SAMPLE_WINDOWS, _SAMPLE_WIDTH)
-    if not pending.rows:  # a later step, whose prompts are not known yet
-        sample = replace(sample, requests=max(1, count))
-    return answering.plan(group, sample), count
+    answering, tables = Answering(selection, runs), {t: selection.table(t) for t in group.tasks}
+    count = sum(int((answering.to_do(t) & tables[t].for_entries(rows)).sum()) for t in tables)
+    pending = answering.pending(
+        {task: answering.due(task, rows, Kind.FOR_THE_MODEL) for task in tables}
+    ) or answering.pending({task: tables[task].of_kind(Kind.FOR_THE_MODEL) for task in tables})
+    # A later step's prompts are not known yet.
+    sample = pending.sample() if pending else replace(NO_SAMPLE, requests=max(1, count))
+    return runs.plan(group, sample), count
 
 
 def plan_job(job: Job, shard: Shard | None = None) -> dict[str, Any]:
     shard_count = shard.count if shard else job.spec.slurm.shards
-    with Standby() as standby, reading(job, fetch_models=True) as workspace:
-        workspace.stage(for_shards=shard_count > 1)
-        everything = np.ones(workspace.carried.rows, bool)
-        owners = workspace.shards(shard_count) if shard_count > 1 else ~everything
-        rows = owners == shard.index if shard else everything
-        answering = _answering(workspace, Stopper(), Observer(), standby)
-        plans = [
-            (group, *_plan_of(answering, group, rows)) for group in groups.groups_of(workspace)
-        ]
-    groups.check_embedding_widths([(group, plan) for group, plan, _ in plans])
+    with SpareChild() as spare, reading(job, fetch_models=True) as workspace:
+        sharding = Sharding(workspace, shard_count)
+        selection, owners = workspace.select_all(), sharding.owners(workspace.units)
+        rows = owners == shard.index if shard else np.ones(selection.rows, bool)
+        runs = _model_runs(workspace, Stopper(), Observer(), spare)
+        plans = [(group, *_plan_of(selection, runs, group, rows)) for group in groups_of(workspace)]
+    check_embedding_widths([(group, plan) for group, plan, _ in plans])
     models = [
         {
             "name": group.tasks[0].name,
@@ -72,7 +71,7 @@ def plan_job(job: Job, shard: Shard | None = None) -> dict[str, Any]:
             "path": group.assignment.files.path,
             "pending": pending,
             "answers": [
-                str(workspace.layout.answers / workspace.ledgers[t].setup) for t in group.tasks
+                str(workspace.layout.answers / workspace.identities[t].setup) for t in group.tasks
             ],
             "thinking": _thinking(group, plan),
             **describe(plan),
@@ -80,10 +79,10 @@ def plan_job(job: Job, shard: Shard | None = None) -> dict[str, Any]:
         for group, plan, pending in plans
     ]
     balance = np.bincount(owners, minlength=shard_count).tolist()
-    return {"rows": len(everything), "shards": balance, "models": models}
+    return {"rows": selection.rows, "shards": balance, "models": models}
 
 
-def _thinking(group: groups.Group, plan: Plan) -> list[dict[str, Any]]:
+def _thinking(group: TaskGroup, plan: Plan) -> list[dict[str, Any]]:
     """The steps in which the model will think."""
     return [
         {"model": task.name, "step": task.step.name, **vars(thinking)}
@@ -103,6 +102,7 @@ class Trial:
     asked: list[dict[str | None, Asked]]  # for each of them, by step
     thinking: list[dict[str, Any]]
     steps: list[str | None]
+    has_items: bool  # a row for each
     total_rows: int
     tried_rows: int
     estimated_seconds: float
@@ -110,31 +110,34 @@ class Trial:
 
 def try_job(job: Job, count: int, stopper: Stopper, observer: Observer) -> Trial:
     began = time.monotonic()
-    with Standby() as standby, reading(job, fetch_models=True) as workspace:
+    with SpareChild() as spare, reading(job, fetch_models=True) as workspace:
         workspace.log = AnswerLog(
-            Layout(workspace.scratch), workspace.scratch, workspace.log.resources
+            OutputLayout(workspace.scratch), workspace.scratch, workspace.log.resources
         )
         workspace.explains = True
-        workspace.stage()
-        total = workspace.carried.rows
+        selection = workspace.select_all()
+        total = selection.rows
         rows = np.zeros(total, bool)
         rows[np.random.default_rng(0).permutation(total)[:count]] = True
-        answering = _answering(workspace, stopper, observer, standby)
-        first_wave = [group for group in groups.groups_of(workspace) if group.wave == 0]
-        whole = {g.label: _plan_of(answering, g, rows | True)[0] for g in first_wave}
+        runs = _model_runs(workspace, stopper, observer, spare)
+        answering = Answering(selection, runs)
+        first_wave = [group for group in answering.groups if group.wave == 0]
+        whole = {g.label: _plan_of(selection, runs, g, np.ones(total, bool))[0] for g in first_wave}
         if count >= ENOUGH_TO_TIME:
-            answering.plans = whole
+            runs.plans = whole
         answering.run(rows)
         tried = max(1, int(rows.sum()))
-        models = answering.summary.models
+        models = runs.summary.models
         start_up = time.monotonic() - began - sum(progress.seconds for progress in models)
         seconds = sum(_scaled(p, whole.get(p.label), total / tried) for p in models)
-        shown, asked = _with_prompts(workspace, rows, answering.doubts)
+        shown, asked = _with_prompts(selection, rows, runs.doubts)
         plans = {progress.label: progress.plan for progress in models}
-        ran = (group for group in groups.groups_of(workspace) if group.label in plans)
+        ran = (group for group in answering.groups if group.label in plans)
         thinking = [each for group in ran for each in _thinking(group, plans[group.label])]
     steps = [step.name for step in job.steps]
-    return Trial(shown, asked, thinking, steps, total, tried, start_up + seconds)
+    return Trial(
+        shown, asked, thinking, steps, bool(job.spec.each), total, tried, start_up + seconds
+    )
 
 
 def _scaled(progress: Progress, whole: Plan | None, factor: float) -> float:
@@ -155,23 +158,38 @@ def _scaled(progress: Progress, whole: Plan | None, factor: float) -> float:
 
 
 def _with_prompts(
-    workspace: Workspace, rows: Mask, doubts: dict[Key, Doubt]
+    selection: Selection, rows: Mask, doubts: dict[Key, Doubt]
 ) -> tuple[list[Row], list[dict[str | None, Asked]]]:
-    entries: dict[tuple[int, int, int], dict[str | None, Asked]] = {}
-    for task in workspace.job.tasks:
-        ledger, model = workspace.ledgers[task], workspace.job.model_names.index(task.name)
-        mask = np.repeat(rows, task.samples) & ledger.of_kind(Kind.FOR_THE_MODEL)
-        for position, request in Pending(workspace.database, [(ledger, mask)]).by_position():
-            number, sample = divmod(position, task.samples)
-            messages = json.loads(request.messages)[-1 if task.settings.task == "embed" else 0 :]
+    """A step with `each` shows its first item's prompt."""
+    job, database = selection.job, selection.workspace.database
+    # By row, model, sample and, in a job without steps, item.
+    entries: dict[tuple[int, str, int, int | None], dict[str | None, Asked]] = {}
+    for task in job.tasks:
+        table = selection.table(task)
+        if not (mask := table.for_entries(rows) & table.of_kind(Kind.FOR_THE_MODEL)).any():
+            continue
+        items = table.items(range(selection.rows * task.samples))
+        cells, requests = (
+            items.cells,
+            Pending(database, [selection.choose(task, mask)]).by_position(),
+        )
+        for position, request in sorted(requests, key=lambda pair: pair[0]):
+            number, sample = divmod(int(cells[position]), task.samples)
+            key = (
+                number,
+                task.name,
+                sample,
+                int(items.indexes[position]) if job.spec.each else None,
+            )
+            messages = json.loads(request.messages)[0 if task.settings.kind.writes_text else -1 :]
             asked = Asked(messages, doubts.get(request.key))
-            entries.setdefault((number, model, sample), {})[task.step.name] = asked
+            entries.setdefault(key, {}).setdefault(task.step.name, asked)
     shown, prompts = [], []
-    for table, numbers in workspace.results().numbered():
+    for results, numbers in Results(selection).numbered():
         # A row that repeats a tried one has an answer too, but was not asked for.
-        for row, number in zip(rows_of([table]), numbers.tolist(), strict=True):
+        for row, number in zip(rows_of([results]), numbers.tolist(), strict=True):
             if rows[number]:
-                key = (number, workspace.job.model_names.index(row["model"]), row["sample"])
+                item = row["item_index"] if job.spec.each else None
                 shown.append(row)
-                prompts.append(entries.get(key, {}))
+                prompts.append(entries.get((number, row["model"], row["sample"], item), {}))
     return shown, prompts

@@ -1,19 +1,23 @@
 """A job's progress, from what is on disk."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from batchllm.pipeline.request_table import State
+from batchllm.pipeline.shards import Sharding
+from batchllm.pipeline.tallies import Tallies, Tally, summed_failures
+from batchllm.pipeline.units import Unit
+from batchllm.pipeline.workspace import Workspace
 from batchllm.records import CUTS
-from batchllm.runner.stamp import Stamp
-from batchllm.runner.workspace import Workspace
 from batchllm.store.history import live_runs, read_history
-from batchllm.store.ledger import State
 
-_ROWS_AT_ONCE = 65_536
+_BYTES_AT_ONCE = 512 << 20
+# A unit can gain answers through equal rows in another. Up to here, looking for them is quick.
+_BYTES_TO_COUNT_AGAIN = 16 << 20
 
 
 @dataclass
@@ -40,36 +44,21 @@ class Status:
         return vars(self)[key]
 
 
-def count_states(states: Iterable[NDArray[np.uint8]]) -> dict[str, int]:
-    arrays = list(states)
-    counts = {state.name.lower(): sum(int((a == state).sum()) for a in arrays) for state in State}
-    return {"total": sum(counts.values()), **counts}
-
-
-def count_cuts(workspace: Workspace) -> dict[str, int]:
-    """As of the last `workspace.states()`."""
-    return {name: sum(ledger.cuts[name] for ledger in workspace.ledgers.values()) for name in CUTS}
-
-
 def read_status(workspace: Workspace, shard_count: int | None = None) -> Status:
     history, live = read_history(workspace.layout), live_runs(workspace.layout)
     if not shard_count:
         latest = (live or history)[-1:]
         shard_count = int(latest[0]["shard"].partition("/")[2]) if latest else 1
-    counts = Stamp(workspace).recorded_counts()
-    if counts and not counts["failed"] and shard_count == 1:
-        status = Status(**counts)
-    else:
-        workspace.stage(for_shards=shard_count > 1)
-        status = staged_status(workspace, shard_count)
+    status = count_rows(workspace, shard_count)
     status.running = bool(live)
+    exit_codes = {record["shard"]: record["exit_code"] for record in history}
+    running = {note["shard"] for note in live}
     for shard in status.shards:
-        ended = [entry["exit_code"] for entry in history if entry["shard"] == shard["shard"]]
-        shard["running"] = any(note["shard"] == shard["shard"] for note in live)
-        shard["last_exit_code"] = ended[-1] if ended else None
+        shard["running"] = shard["shard"] in running
+        shard["last_exit_code"] = exit_codes.get(shard["shard"])
 
     rate = sum(note["rows_per_second"] for note in live)
-    worked = [entry["models"] for entry in history if entry["models"] and entry["rows"]]
+    worked = [record["models"] for record in history if record["models"] and record["rows"]]
     if not rate and worked:
         seconds = sum(model["seconds"] for model in worked[-1])
         rate = sum(model["rows"] for model in worked[-1]) / seconds if seconds else 0
@@ -79,30 +68,74 @@ def read_status(workspace: Workspace, shard_count: int | None = None) -> Status:
     return status
 
 
-def staged_status(workspace: Workspace, shard_count: int = 1) -> Status:
-    states = workspace.states().values()
-    counts: dict[str, Any] = count_states(states) | count_cuts(workspace)
-    status = Status(**counts)
-    status.failures = _failures(workspace)
+def count_rows(workspace: Workspace, shard_count: int = 1) -> Status:
+    sharding = Sharding(workspace, shard_count)
+    tallies = _tallies(workspace)
+    summed: Counter[str] = Counter()
+    for tally in tallies.values():
+        summed.update(tally.counts)
+    counts: dict[str, Any] = _named([summed[state.name.lower()] for state in State])
+    status = Status(**counts | {name: summed[name] for name in CUTS})
+    status.failures = summed_failures([f for tally in tallies.values() for f in tally.failures])
     if shard_count > 1:
-        owners = workspace.shards(shard_count)
-        status.shards = [
-            {"shard": f"{n}/{shard_count}", **count_states(model[owners == n] for model in states)}
-            for n in range(shard_count)
-        ]
+        by_shard = enumerate(_by_shard(workspace, sharding, tallies))
+        status.shards = [{"shard": f"{n}/{shard_count}", **_named(own)} for n, own in by_shard]
     return status
 
 
-def _failures(workspace: Workspace) -> list[dict[str, Any]]:
-    found: dict[str, dict[str, Any]] = {}
-    for ledger in workspace.ledgers.values():
-        answers = ledger.answers(["cause", "error"], only_failed=True)
-        if answers.first("cause") is None:
-            continue
-        failed = ledger.states() == State.FAILED
-        for start in range(0, ledger.size, _ROWS_AT_ONCE):
-            part = failed[start : start + _ROWS_AT_ONCE]
-            for row in answers.take(len(part)).filter(part).drop_null().to_pylist():
-                entry = {"cause": row["cause"], "count": 0, "example": row["error"]}
-                found.setdefault(row["cause"], entry)["count"] += 1
-    return sorted(found.values(), key=lambda entry: -entry["count"])
+def _named(by_state: list[int]) -> dict[str, int]:
+    return {"total": sum(by_state), **{state.name.lower(): by_state[state] for state in State}}
+
+
+def _tallies(workspace: Workspace) -> dict[Unit, Tally]:
+    tallies = Tallies(workspace)
+    found = {unit: tally for unit in workspace.units if (tally := tallies.current(unit))}
+    unfinished = [unit for unit, tally in found.items() if not tally.is_finished]
+    if sum(unit.size for unit in unfinished) <= _BYTES_TO_COUNT_AGAIN:
+        found = {unit: tally for unit, tally in found.items() if tally.is_finished}
+    uncounted = [unit for unit in workspace.units if unit not in found]
+    for units in _in_portions(uncounted):
+        found |= tallies.recount(units)
+    if not any(tally.counts["done"] for tally in found.values()):
+        workspace.refuse_if_unreadable(uncounted)
+    return {unit: found[unit] for unit in workspace.units}
+
+
+def _in_portions(units: list[Unit]) -> Iterator[list[Unit]]:
+    portion, size = [], 0
+    for unit in units:
+        portion.append(unit)
+        if (size := size + unit.size) >= _BYTES_AT_ONCE or unit is units[-1]:
+            yield portion
+            portion, size = [], 0
+
+
+def _by_shard(workspace: Workspace, sharding: Sharding, tallies: dict[Unit, Tally]) -> Any:
+    counts = np.zeros((sharding.count, len(State)), np.int64)
+    if not sharding.divides_units:
+        for unit, tally in tallies.items():
+            counts[sharding.lane_of[unit]] += [tally.counts[state.name.lower()] for state in State]
+        return counts.tolist()
+    for units in map(sharding.units_of, range(sharding.lanes)):
+        counts += workspace.select(units).counts(sharding.owners(units), sharding.count)
+    return counts.tolist()
+
+
+def unfinished_shards(workspace: Workspace, count: int, retry_failed: bool) -> list[int]:
+    """Of a large job, it reads no input: a unit with no tally is unfinished."""
+    sharding, tallies = Sharding(workspace, count), Tallies(workspace)
+    if sharding.lanes == 1:
+        status = count_rows(workspace, count)
+        shards = enumerate(status.shards or [vars(status)])
+        return [n for n, shard in shards if shard["pending"] or (retry_failed and shard["failed"])]
+    tallies.recount(
+        [u for u in workspace.units if tallies.was_finished(u) and not tallies.current(u)]
+    )
+    lanes = {
+        sharding.lane_of[unit]
+        for unit in workspace.units
+        if not (tally := tallies.last(unit))
+        or not tally.is_finished
+        or (retry_failed and tally.failures)
+    }
+    return [n for n in range(count) if n % sharding.lanes in lanes]

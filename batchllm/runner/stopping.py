@@ -25,7 +25,7 @@ class Interrupt(BaseException):
 
 class Stopper:
     def __init__(self, max_seconds: float | None = None, owns_process: bool = False) -> None:
-        self._owns_process = owns_process
+        self.owns_process = owns_process
         self.reason: str | None = None
         self._deadline = None if max_seconds is None else time.monotonic() + max_seconds
         self._deferring = self._had_ctrl_c = self._thrown = False
@@ -85,7 +85,7 @@ class Stopper:
 
     def _handle(self, number: int, _: Any) -> None:
         if number == signal.SIGINT and self._had_ctrl_c:
-            if self._owns_process:
+            if self.owns_process:
                 os._exit(StoppedError.exit_code)
             raise Interrupt
         self._had_ctrl_c |= number == signal.SIGINT

@@ -1,1 +1,1 @@
-"""What is finished: the answer log, the manifest, locks, and the published results."""
+"""Durable state: the answer log, kept rows, the manifest, the history and claims."""

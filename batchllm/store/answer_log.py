@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 from filelock import Timeout
 
 from batchllm.disk import lease
-from batchllm.layout import Layout
+from batchllm.layout import OutputLayout
 from batchllm.records import Answer, Key
 from batchllm.store.checksums import (
     Verifier,
@@ -53,7 +53,7 @@ MAX_SMALL_PARTS = 16
 _SOURCES = b"merged_from"
 
 
-class Entry(NamedTuple):
+class LogEntry(NamedTuple):
     key: Key
     answer: Answer
     finished_at: float
@@ -61,7 +61,7 @@ class Entry(NamedTuple):
 
 class AnswerLog:
     def __init__(
-        self, layout: Layout, scratch: Path, resources: str = "", may_write: bool = True
+        self, layout: OutputLayout, scratch: Path, resources: str = "", may_write: bool = True
     ) -> None:
         self._layout, self._scratch, self._may_write = layout, scratch, may_write
         self.resources = resources  # a failure for lack of them lapses when they change
@@ -75,10 +75,15 @@ class AnswerLog:
             listing = again
         return again
 
-    def read(self, setup: str, reader: Callable[[list[Path]], T]) -> T:
+    def read(
+        self,
+        setup: str,
+        reader: Callable[[list[Path]], T],
+        is_relevant: Callable[[Path], bool] = lambda _: True,
+    ) -> T:
         """Call `reader` with the sound parts, and again if one was merged or damaged under it."""
         while True:
-            parts = self._sound_parts(setup)
+            parts = self._sound_parts(setup, is_relevant)
             try:
                 result = reader(parts)
             except Exception:
@@ -94,10 +99,10 @@ class AnswerLog:
         except FileNotFoundError:
             return False
 
-    def _sound_parts(self, setup: str) -> list[Path]:
+    def _sound_parts(self, setup: str, is_relevant: Callable[[Path], bool]) -> list[Path]:
         while True:
             with suppress(FileNotFoundError):  # merged meanwhile
-                parts = [part for part in self.parts(setup) if self._is_usable(part)]
+                parts = list(filter(self._is_usable, filter(is_relevant, self.parts(setup))))
                 unchecked = [part for part in parts if self._may_write and not has_checksum(part)]
                 for part in unchecked:
                     add_checksum(part)
@@ -117,7 +122,7 @@ class AnswerLog:
         self.damaged.add(part)
         return False
 
-    def append(self, entries: list[Entry]) -> None:
+    def append(self, entries: list[LogEntry]) -> None:
         for setup in {entry.key.setup for entry in entries}:
             own = [entry for entry in entries if entry.key.setup == setup]
             columns: dict[str, Any] = {

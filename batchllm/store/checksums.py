@@ -9,7 +9,7 @@ import duckdb
 import pyarrow as pa
 
 from batchllm.disk import checksum, create_like, move_into_place, signature
-from batchllm.layout import Layout
+from batchllm.layout import OutputLayout
 from batchllm.store.database import scan
 from batchllm.store.parquet import read_parquet, write_parquet
 
@@ -74,6 +74,6 @@ class Verifier:
         return self._verdicts[path][1]
 
 
-def set_aside(path: Path, layout: Layout, name: str) -> Path:
+def set_aside(path: Path, layout: OutputLayout, name: str) -> Path:
     layout.damaged.mkdir(exist_ok=True)
     return path.rename(layout.damaged / f"{name}.{secrets.token_hex(4)}.damaged")

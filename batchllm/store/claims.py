@@ -9,12 +9,12 @@ from filelock import Timeout
 
 from batchllm.disk import LEASE_SECONDS, fenced, giving_way, lease, take_away
 from batchllm.errors import BusyError
-from batchllm.layout import Layout
+from batchllm.layout import OutputLayout
 from batchllm.records import Shard
 
 
 @contextmanager
-def claiming(layout: Layout, shard: Shard) -> Iterator[Path]:
+def claiming(layout: OutputLayout, shard: Shard) -> Iterator[Path]:
     """Yields a scratch folder on the output's file system, which is this run's alone."""
     with ExitStack() as held:
         with fenced(layout.lock("claims")) as fence:

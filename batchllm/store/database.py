@@ -2,7 +2,7 @@
 
 import glob
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -67,6 +67,12 @@ def consume(path: Path, rows: int) -> Iterator[pa.Table]:
 
 def literal(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
+
+
+def by_file(values: Iterable[int | None]) -> str:
+    """SQL that gives each row of a scan the value for its file."""
+    listed = ", ".join("NULL" if value is None else str(value) for value in values)
+    return f"([{listed}]::BIGINT[])[file_index::BIGINT + 1]"
 
 
 def scan(*paths: Path) -> str:

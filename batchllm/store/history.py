@@ -10,14 +10,14 @@ from operator import itemgetter
 from typing import Any
 
 from batchllm.disk import LEASE_SECONDS, lease, read_note, sealed, unsealed
-from batchllm.layout import Layout
+from batchllm.layout import OutputLayout
 from batchllm.records import Shard
 
 log = logging.getLogger("batchllm")
-Entry = dict[str, Any]
+RunRecord = dict[str, Any]
 
 
-def append_history(layout: Layout, entry: Entry) -> None:
+def append_history(layout: OutputLayout, entry: RunRecord) -> None:
     # Appends from several nodes can overwrite each other on NFS, hence the lock.
     with lease(layout.lock("history")).acquire(timeout=5), layout.history.open("a+b") as file:
         file.seek(max(0, file.seek(0, os.SEEK_END) - 1))
@@ -25,7 +25,7 @@ def append_history(layout: Layout, entry: Entry) -> None:
         file.write(b"\n" * after_a_cut_line + json.dumps(sealed(entry)).encode() + b"\n")
 
 
-def read_history(layout: Layout) -> list[Entry]:
+def read_history(layout: OutputLayout) -> list[RunRecord]:
     entries = []
     with suppress(FileNotFoundError), layout.history.open("rb") as file:
         for number, line in enumerate(file, 1):
@@ -38,7 +38,7 @@ def read_history(layout: Layout) -> list[Entry]:
     return entries
 
 
-def last_report(layout: Layout, shard: Shard) -> float:
+def last_report(layout: OutputLayout, shard: Shard) -> float:
     """When the last run on these rows ended that came as far as to weigh its failures."""
     ended = (entry for entry in reversed(read_history(layout)) if entry["exit_code"] in (0, 3))
     for entry in ended:
@@ -47,6 +47,6 @@ def last_report(layout: Layout, shard: Shard) -> float:
     return 0.0
 
 
-def live_runs(layout: Layout) -> list[Entry]:
+def live_runs(layout: OutputLayout) -> list[RunRecord]:
     notes = (read_note(layout.progress(shard)) for shard in layout.claims().values())
     return [note for note in notes if note and time.time() - note["updated"] < LEASE_SECONDS]

@@ -6,13 +6,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from batchllm.errors import ResourceError
-from batchllm.layout import Layout
+from batchllm.layout import OutputLayout
 from batchllm.store.checksums import Verifier, add_checksum, has_checksum, write_with_checksum
 
 _SMALL_FILE_ROWS, _SMALL_FILE_BYTES = 10_000, 4 << 20
 
 
-def kept_files(layout: Layout) -> list[Path]:
+def kept_files(layout: OutputLayout) -> list[Path]:
     """In order, and without those whose rows a later file holds too."""
     listing = None
     # A listing made while the last file gives way to a longer one can miss both.
@@ -21,7 +21,7 @@ def kept_files(layout: Layout) -> list[Path]:
     return list({_numbers(path)[0]: path for path in again}.values())
 
 
-def _all_files(layout: Layout) -> list[Path]:
+def _all_files(layout: OutputLayout) -> list[Path]:
     return sorted(layout.kept_rows.glob("rows-*.parquet"), key=_numbers)
 
 
@@ -32,7 +32,7 @@ def _numbers(path: Path) -> tuple[int, int]:
 
 
 class KeptFiles:
-    def __init__(self, layout: Layout, fence: Path | None) -> None:
+    def __init__(self, layout: OutputLayout, fence: Path | None) -> None:
         """Only with the folder of the `rows` lock can it write."""
         self._layout, self._fence, self._verifier = layout, fence, Verifier()
         self.paths = kept_files(layout)

@@ -6,20 +6,29 @@ import zlib
 from collections.abc import Callable, Container, Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from batchllm.arrow_rows import rows_of
-from batchllm.layout import Layout
+from batchllm.layout import OutputLayout
 from batchllm.records import Image, Row, RowBatch
 from batchllm.store.kept_files import KeptFiles
 from batchllm.store.multiset import Hashes, Multiset
 
+_BYTES_A_ROW = 256  # a guess, to share the files out among shards
 _TYPED = "column:"  # before the name of each column of a typed input
 # For an input file: whether it is as format 1 saw it but reads otherwise, and the columns it gains.
 Rereading = Callable[[str], tuple[bool, Container[str]]]
+
+
+class KeptFile(NamedTuple):
+    path: Path
+    size: int
+    rows: int
+    replaced: list[int]  # those that a later row has replaced
+    sources: list[str]
 
 
 class KeptRows:
@@ -28,21 +37,44 @@ class KeptRows:
     That happens to a last line that was caught halfway, and to a row that format 1 read otherwise.
     """
 
-    def __init__(self, layout: Layout, fence: Path | None, rereading: Rereading | None) -> None:
+    def __init__(
+        self, layout: OutputLayout, fence: Path | None, rereading: Rereading | None
+    ) -> None:
         """With the folder of the `rows` lock, new rows are stored."""
         self.files, self._stores = KeptFiles(layout, fence), fence is not None
-        self.are_outdated = False  # a row that was given out has been replaced since
         self._rereading = rereading
         # By their place and the identity of the row before them: their own identities and values.
         self._unterminated: dict[tuple[int, int], tuple[int, Row]] = {}
         self._of_format_1: list[tuple[Hashes, Hashes]] = []  # places and identities
+        self.stored = list(self._survey())
 
-    def followed_by(self, current: Iterable[RowBatch]) -> Iterator[RowBatch]:
-        """The stored rows, then those that are new."""
-        identities = [np.zeros(0, np.uint64)]
-        for batch, hashes in self._stored():
-            identities.append(hashes)
-            yield batch
+    def _survey(self) -> Iterator[KeptFile]:
+        paths = list(self.files.paths)
+        columns = (c for path in paths for c in self.files.read(path, ["replaces"]).columns)
+        links = [np.zeros(0, np.uint64), *(column.drop_null().to_numpy() for column in columns)]
+        replaced, any_replaced = Multiset(np.concatenate(links)), any(map(len, links))
+        for path in paths:
+            table = self.files.read(path, ["identity", "source_file", "source_row"])
+            gone = np.zeros(len(table), bool)
+            if any_replaced:
+                gone = ~replaced.surplus(table["identity"].to_numpy() ^ _places(_origins(table)))
+            sources = table["source_file"].unique().to_pylist()
+            yield KeptFile(
+                path, _BYTES_A_ROW * len(table), len(table), np.flatnonzero(gone).tolist(), sources
+            )
+
+    def _staying(self, file: KeptFile, columns: list[str] | None = None) -> pa.Table:
+        table = self.files.read(file.path, columns)[: file.rows]  # a run may have added to it
+        return (
+            table.take(np.delete(np.arange(file.rows), file.replaced)) if file.replaced else table
+        )
+
+    def read(self, file: KeptFile) -> RowBatch:
+        return _batch(self._staying(file))
+
+    def not_stored(self, current: Iterable[RowBatch]) -> Iterator[RowBatch]:
+        """The new rows. If it can, it stores them instead, and only malformed ones are left."""
+        identities = [np.zeros(0, np.uint64), *map(self._identities, self.stored)]
         known, before = Multiset(np.concatenate(identities)), ("", 0)
         for batch in current:
             own = [_identity(batch, at) for at in range(len(batch.rows))]
@@ -53,8 +85,7 @@ class KeptRows:
             is_new = known.surplus(np.array(own, np.uint64))
             replaced = self._read_otherwise(batch, is_new) | self._completed(batch, places, follows)
             is_new[list(replaced)] = True
-            if not (new := np.flatnonzero(is_new).tolist()):
-                continue
+            new = np.flatnonzero(is_new).tolist()
             # A malformed line is not kept: it goes when its file is mended.
             sound = [at for at in new if at not in batch.malformed]
             if self._stores and sound:
@@ -66,30 +97,22 @@ class KeptRows:
                     ],
                 }
                 self.files.append(_table(_subset(batch, sound), links))
-                self.are_outdated |= any(at in replaced for at in sound)
-            yield _subset(batch, new)
+                new = [at for at in new if at in batch.malformed]
+            if new:
+                yield _subset(batch, new)
 
-    def _stored(self) -> Iterator[tuple[RowBatch, Hashes]]:
-        columns = (
-            c for path in self.files.paths for c in self.files.read(path, ["replaces"]).columns
-        )
-        links = [np.zeros(0, np.uint64), *(column.drop_null().to_numpy() for column in columns)]
-        replaced = Multiset(np.concatenate(links))
-        for path in list(self.files.paths):
-            table = self.files.read(path)
-            batch, hashes = _batch(table), table["identity"].to_numpy()
-            places = _places(batch)
-            stays = replaced.surplus(hashes ^ places)
-            if "follows" not in table.column_names:
-                self._of_format_1 += [(places[stays], hashes[stays])] * bool(self._rereading)
-            else:
-                for at in np.flatnonzero(table["follows"].is_valid().to_numpy() & stays).tolist():
-                    key = (int(places[at]), table["follows"][at].as_py())
-                    self._unterminated[key] = (int(hashes[at]), dict(batch.rows[at]))
-            if stays.all():
-                yield batch, hashes
-            elif stays.any():
-                yield _subset(batch, np.flatnonzero(stays).tolist()), hashes[stays]
+    def _identities(self, file: KeptFile) -> Hashes:
+        """Also notes those of its rows that a later one may replace."""
+        table = self._staying(file, ["identity", "source_file", "source_row", "follows"])
+        hashes: Hashes = table["identity"].to_numpy()
+        if "follows" not in table.column_names:
+            if self._rereading:
+                self._of_format_1.append((_places(_origins(table)), hashes))
+        elif unterminated := np.flatnonzero(table["follows"].is_valid().to_numpy()).tolist():
+            batch = _batch(self._staying(file).take(unterminated))
+            for at, place, row in zip(unterminated, _places(batch), batch.rows, strict=True):
+                self._unterminated[int(place), table["follows"][at].as_py()] = int(hashes[at]), row
+        return hashes
 
     def _completed(self, batch: RowBatch, places: list[int], follows: list[int]) -> dict[int, int]:
         """For each row that goes on where a kept one broke off, that one's identity."""
@@ -172,10 +195,12 @@ def _table(batch: RowBatch, hashes: dict[str, Any]) -> pa.Table:
     return pa.table({**columns, **{_TYPED + n: batch.table[n] for n in batch.table.column_names}})
 
 
+def _origins(table: pa.Table) -> RowBatch:
+    return RowBatch(sources=table["source_file"].to_pylist(), lines=table["source_row"].to_pylist())
+
+
 def _batch(table: pa.Table) -> RowBatch:
-    batch = RowBatch(
-        sources=table["source_file"].to_pylist(), lines=table["source_row"].to_pylist()
-    )
+    batch = _origins(table)
     if "values" in table.column_names:
         batch.rows = list(map(json.loads, table["values"].to_pylist()))
     else:

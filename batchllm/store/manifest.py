@@ -8,7 +8,7 @@ from typing import Any
 
 from batchllm.disk import fenced, unsealed, write_note
 from batchllm.errors import ResourceError
-from batchllm.layout import Layout
+from batchllm.layout import OutputLayout
 
 FORMAT = 2
 
@@ -23,10 +23,12 @@ class Manifest:
     tasks: dict[str, dict[str, Any]] = field(default_factory=dict)
     # Hashes of the row prefixes that are too common for one shard.
     spread_prefixes: list[int] = field(default_factory=list)
+    # In a large job, a unit of input keeps the number that it first got, and with it its shard.
+    unit_numbers: dict[str, int] = field(default_factory=dict)
     owner: dict[str, Any] = field(default_factory=dict)  # the job whose rows `accumulate` kept
 
 
-def read_manifest(layout: Layout) -> Manifest:
+def read_manifest(layout: OutputLayout) -> Manifest:
     try:
         stored = unsealed(layout.manifest.read_bytes())
         if stored["format"] > FORMAT:
@@ -44,7 +46,7 @@ def read_manifest(layout: Layout) -> Manifest:
 
 
 @contextmanager
-def updating_manifest(layout: Layout) -> Iterator[Manifest]:
+def updating_manifest(layout: OutputLayout) -> Iterator[Manifest]:
     """One process at a time, so that shards which start together agree."""
     with fenced(layout.lock("manifest")) as fence:
         manifest = read_manifest(layout)

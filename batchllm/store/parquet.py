@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -14,16 +15,19 @@ _GROUP_BYTES = 16 << 20
 
 def write_parquet(path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
     """Small tables are gathered into row groups of a useful size."""
-    with pq.ParquetWriter(path, schema, compression="zstd", write_page_checksum=True) as writer:
+    options: dict[str, Any] = {"compression": "zstd", "write_page_checksum": True}
+    if any(map(pa.types.is_dictionary, schema.types)):  # or long texts are written for each row
+        options["dictionary_pagesize_limit"] = 1 << 30
+    with pq.ParquetWriter(path, schema, **options) as writer:
         gathered, size = [], 0
         for table in tables:
             gathered.append(table)
             size += table.nbytes
             if size >= _GROUP_BYTES:
-                writer.write_table(pa.concat_tables(gathered))
+                writer.write_table(pa.concat_tables(gathered).unify_dictionaries())
                 gathered, size = [], 0
         if gathered:
-            writer.write_table(pa.concat_tables(gathered))
+            writer.write_table(pa.concat_tables(gathered).unify_dictionaries())
 
 
 def read_parquet(path: Path, rows: int, columns: list[str] | None = None) -> Iterator[pa.Table]:

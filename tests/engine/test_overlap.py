@@ -6,14 +6,14 @@ import pytest
 from in_process import answer_all, engine_for, engines_for, request
 
 from batchllm.engine import constraints, loop
-from batchllm.engine.crew import Crew
 from batchllm.engine.intake import Intake
 from batchllm.engine.llama.context import Context
+from batchllm.engine.scan_threads import ScanThreads
 from batchllm.engine.turns import Turns
 from batchllm.errors import RowError
 from batchllm.job.grammars import constraint_from
 from batchllm.records import Sampling, Settings
-from batchllm.runner.worker import deal
+from batchllm.workers.worker import deal
 
 PROMPTS = [f"row {n}" for n in range(64)]
 PATTERN = constraint_from("regex", "[a-f]{3}-[g-z]{2,4}")
@@ -103,7 +103,7 @@ def test_an_error_on_a_helper_thread_is_not_swallowed():
         taken.wait(10)
 
     with pytest.raises(MemoryError):
-        Crew(2).for_each(on_a_helper_only, range(64))
+        ScanThreads(2).for_each(on_a_helper_only, range(64))
 
 
 def test_one_context_has_a_batch_running_while_the_other_is_read(tiny, monkeypatch):

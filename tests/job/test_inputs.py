@@ -10,9 +10,9 @@ import pytest
 import xlwt
 
 from batchllm import InputError
-from batchllm.job.inputs import text as text_module
-from batchllm.job.inputs.files import find_files
-from batchllm.job.inputs.reading import read_batches
+from batchllm.inputs import text as text_module
+from batchllm.inputs.files import find_files
+from batchllm.inputs.reading import read_batches
 from batchllm.job.spec import Spec
 
 ROWS = [

@@ -10,6 +10,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 from faults import IN_A_STEP
 from project import ROOT, prompts, wait_for
@@ -33,6 +34,7 @@ SelectTypeParameters=CR_CPU
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 PreemptType=preempt/partition_prio
 PreemptMode=CANCEL
+MaxArraySize=3
 MailProg=/bin/true
 NodeName={host} NodeAddr=127.0.0.1 CPUs={cpus} RealMemory=2000
 PartitionName=main Nodes=ALL Default=YES GraceTime=1
@@ -117,6 +119,22 @@ def test_an_array_fills_one_folder_from_a_frozen_spec(project):
     shards = json.loads(project.cli("status", "--json").stdout)["shards"]
     assert [(shard["pending"], shard["slurm_state"]) for shard in shards] == [(0, "COMPLETED")] * 2
     assert submit(project) == "" and logs(project).count("rows to answer") == 2
+
+
+def test_more_shards_than_an_array_holds_publish_their_own_files(project):
+    for n in range(4):
+        project.write([{"id": n, "text": f"File {n} is short. It ends here."}], f"in/{n}.jsonl")
+    project.inject("import batchllm.pipeline.shards as s; s.SMALL_JOB_BYTES = 1")
+    project.set(inputs="in/*", each="text | chunks(20)", publish="per_file")
+    project.set(slurm={"shards": 4, "cpus": 1, "max_running": 2})
+    assert "sbatch --array=0-0 SCRIPT 3" in project.cli("slurm").stderr
+    job_ids = submit(project).split()
+    assert [final_states(job_id) for job_id in job_ids] == [["COMPLETED"] * 3, ["COMPLETED"]]
+    results = pq.read_table(project.output / "results")
+    assert results["id"].to_pylist() == [0, 0, 1, 1, 2, 2, 3, 3]
+    shards = json.loads(project.cli("status", "--json").stdout)["shards"]
+    assert [(shard["done"], shard["slurm_state"]) for shard in shards] == [(2, "COMPLETED")] * 4
+    assert submit(project) == ""
 
 
 @pytest.fixture

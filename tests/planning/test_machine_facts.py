@@ -152,7 +152,7 @@ def test_doctor_gives_the_fix_for_each_problem(tree):
 
 
 def test_a_worker_refuses_layers_that_landed_elsewhere():
-    from batchllm.runner.loading import check_placement
+    from batchllm.workers.loading import check_placement
 
     check_placement(["CPU", "CUDA0", "CUDA1"], {"CUDA0": 1, "CUDA1": 1})
     with pytest.raises(ResourceError, match="put them on"):

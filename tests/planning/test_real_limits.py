@@ -110,7 +110,7 @@ def test_memory_taken_since_the_plan_means_a_new_plan_with_fewer_slots(project):
 
 
 def test_slow_loading_shows_progress_and_trips_no_watchdog(project):
-    impatient = "import batchllm.runner.watchdog as w; w.IDLE_SECONDS = w.BUSY_SECONDS = 1\n"
+    impatient = "import batchllm.workers.watchdog as w; w.IDLE_SECONDS = w.BUSY_SECONDS = 1\n"
     project.write(prompts(2)).inject(impatient + WHILE_LOADING.format("time.sleep(5.5)"))
     message = project.cli().stderr
     assert "loading the model" in message and "Replacing" not in message

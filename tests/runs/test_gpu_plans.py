@@ -46,7 +46,7 @@ import os, sys
 if "child_main" in sys.orig_argv[-1]:
     from dataclasses import replace
     from batchllm.engine.llama import library, model
-    from batchllm.runner import loading
+    from batchllm.workers import loading
     from batchllm.sizing import Gpu
     cards = tuple(Gpu(f"Vulkan{{n}}", "card", 8 << 30, 8 << 30) for n in range({}))
     describe, load = library.describe_build, model.Model.__init__

@@ -9,7 +9,7 @@ import pytest
 from ggml_graphs import WITH_PRODUCTS, needs_products
 from project import prompts
 
-from batchllm.runner import kernel_cache
+from batchllm.workers import kernel_cache
 
 pytestmark = needs_products
 ANY_JOB_REPAYS = "import batchllm.planning.kernels as k; k._repays = lambda plan: True\n"

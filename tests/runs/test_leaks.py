@@ -39,11 +39,11 @@ def test_results_and_exports_keep_their_permissions(project):
 def test_a_signal_leaves_no_rows_behind(project, arguments):
     (scratch := project.folder / "tmp").mkdir()
     project.write(prompts(2)).inject(
-        "import time, batchllm.store.ledger as l\nl.Ledger.add = lambda *_: time.sleep(600)"
+        "import time, batchllm.pipeline.rendering as r\nr.Renderer.add = lambda *_: time.sleep(600)"
     )
     project.env["TMPDIR"] = str(scratch)
     process = project.start(*arguments, cwd=project.folder)
-    wait_for(lambda: list(scratch.glob("*/*.arrow")))
+    wait_for(lambda: list(scratch.glob("*/*/*.arrow")))
     process.terminate()
     assert process.wait(30) == 75
     assert not [*scratch.iterdir(), *project.folder.glob("*out.*")]

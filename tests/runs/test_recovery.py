@@ -105,7 +105,7 @@ def test_locks_need_no_flock_and_a_dead_hosts_claim_runs_out(long_job):
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_killed_or_hung_worker_is_replaced(long_job, how):
     long_job.write(prompts(150)).inject(
-        "import batchllm.runner.watchdog as w; w.IDLE_SECONDS = 1\n" + SLOW
+        "import batchllm.workers.watchdog as w; w.IDLE_SECONDS = 1\n" + SLOW
     )
     process = long_job.start()
     wait_for(long_job.parts)
@@ -169,7 +169,7 @@ def test_a_full_disk_gives_a_clear_error_and_the_run_resumes(small_disk, long_jo
 
 
 def test_random_faults_lose_and_double_nothing(tmp_path, tiny):
-    assert chaos.run(tmp_path, tiny, faults=12, seed=1).total() >= 12
+    assert chaos.run(tmp_path, tiny, faults=12, seed=1, rounds=2).total() >= 12
 
 
 @needs_products

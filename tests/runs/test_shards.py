@@ -7,13 +7,13 @@ from project import SMOL, prompts, wait_for
 
 import batchllm
 from batchllm.job.loading import load_job
-from batchllm.runner.workspace import reading
+from batchllm.pipeline.shards import Sharding
+from batchllm.pipeline.workspace import reading
 
 
 def owners(project, count):
     with reading(load_job(project.job)) as workspace:
-        workspace.stage(for_shards=True)
-        return workspace.shards(count)
+        return Sharding(workspace, count).owners(workspace.units)
 
 
 def questions(documents, each):

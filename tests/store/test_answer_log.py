@@ -8,26 +8,28 @@ import pyarrow.parquet as pq
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from batchllm.layout import Layout
-from batchllm.records import Answer, Key, RequestBatch, Settings, Shard
-from batchllm.store.answer_log import MAX_SMALL_PARTS, AnswerLog, Entry
+from batchllm.layout import OutputLayout
+from batchllm.pipeline.request_files import RequestBatch, RequestWriter, open_requests
+from batchllm.pipeline.request_table import RequestTable, State
+from batchllm.records import Answer, Key, Settings, Shard
+from batchllm.store.answer_log import MAX_SMALL_PARTS, AnswerLog, LogEntry
 from batchllm.store.database import Database
-from batchllm.store.ledger import Ledger, State
 from batchllm.store.multiset import Multiset
 
 
 def entry(number, at=0.0, failed=False):
     answer = Answer("stop", f"{number} at {at}", max_tokens=1024)
-    return Entry(
+    return LogEntry(
         Key("s", number.to_bytes(16), 0, 0), answer.fail("x", "no") if failed else answer, at
     )
 
 
-def ledger_of(folder, log, numbers):
-    ledger = Ledger(Database(Path(tempfile.mkdtemp(dir=folder))), log, "s", Settings(), 1)
-    ledger.add(RequestBatch([number.to_bytes(16) for number in numbers], [""] * len(numbers)))
-    ledger.close()
-    return ledger
+def table_of(folder, log, numbers):
+    scratch, keys, prompts = (Path(tempfile.mkdtemp(dir=folder)) for _ in range(3))
+    writer = RequestWriter(keys, prompts, Settings())
+    writer.add(RequestBatch([number.to_bytes(16) for number in numbers], [""] * len(numbers)))
+    writer.close()
+    return RequestTable(Database(scratch), log, "s", Settings(), 1, [open_requests(keys)])
 
 
 @settings(max_examples=25)
@@ -39,7 +41,11 @@ def ledger_of(folder, log, numbers):
 )
 def test_each_request_gets_its_first_success_or_else_its_last_failure(writes, asked):
     with tempfile.TemporaryDirectory() as folder:
-        log, best, clock = AnswerLog(Layout(Path(folder)), Path(folder)), {}, iter(range(10**6))
+        log, best, clock = (
+            AnswerLog(OutputLayout(Path(folder)), Path(folder)),
+            {},
+            iter(range(10**6)),
+        )
         for part in writes:
             entries = [entry(number, next(clock), failed) for number, failed in part]
             log.append(entries)
@@ -48,8 +54,8 @@ def test_each_request_gets_its_first_success_or_else_its_last_failure(writes, as
                 if number not in best or best[number].error:
                     best[number] = made.answer
         assert len(log.parts("s")) <= MAX_SMALL_PARTS
-        ledger = ledger_of(folder, log, asked)
-        answers = ledger.answers(["output"])
+        table = table_of(folder, log, asked)
+        answers = table.answers(["output"])
         found = [
             text
             for size in (1, len(asked) - 1)
@@ -60,34 +66,35 @@ def test_each_request_gets_its_first_success_or_else_its_last_failure(writes, as
             State.PENDING if n not in best else State.FAILED if best[n].error else State.DONE
             for n in asked
         ]
-        assert ledger.states().tolist() == states
+        assert table.states.tolist() == states
 
 
 def test_merging_writers_disturb_neither_each_other_nor_a_reader(tmp_path):
     written = []
 
     def write(first):
-        log = AnswerLog(Layout(tmp_path), tmp_path)
+        log = AnswerLog(OutputLayout(tmp_path), tmp_path)
         for number in range(first, first + 80):
             log.append([entry(number)])
             written.append(number)
             log.merge_small_parts("s")
 
     writers = [threading.Thread(target=write, args=(first,)) for first in (0, 80, 160)]
-    log = AnswerLog(Layout(tmp_path), tmp_path)
-    ledger = ledger_of(tmp_path, log, range(240))
+    log = AnswerLog(OutputLayout(tmp_path), tmp_path)
+    table = table_of(tmp_path, log, range(240))
     for writer in writers:
         writer.start()
     while any(writer.is_alive() for writer in writers):
         before = list(written)
-        assert (ledger.states()[before] == State.DONE).all()
+        table.forget()
+        assert (table.states[before] == State.DONE).all()
     log.merge_small_parts("s")
     assert sum(pq.read_metadata(part).num_rows for part in log.parts("s")) == 240
     assert len(log.parts("s")) <= MAX_SMALL_PARTS
 
 
 def test_a_merge_that_was_cut_short_doubles_nothing(tmp_path):
-    log = AnswerLog(Layout(tmp_path), tmp_path)
+    log = AnswerLog(OutputLayout(tmp_path), tmp_path)
     for number in range(MAX_SMALL_PARTS + 1):
         log.append([entry(number)])
     originals = {part: part.read_bytes() for part in log.parts("s")}

@@ -3,7 +3,7 @@ import json
 import pyarrow as pa
 import pytest
 
-from batchllm.store.parsed import parsed_column, parsed_type
+from batchllm.output.parsed import parsed_column, parsed_type
 
 
 def parsed(outputs, schema):

@@ -1,0 +1,61 @@
+"""`each`: a Jinja expression that gives a row's items."""
+
+import json
+from collections.abc import ItemsView, Iterator, KeysView, ValuesView
+from contextlib import suppress
+from typing import Any
+
+from jinja2 import TemplateSyntaxError, Undefined, UndefinedError, nodes
+
+from batchllm.errors import RowError
+from batchllm.job.jinja import JINJA, bare_expression, parse
+from batchllm.job.templates import Parsed
+from batchllm.records import Row
+
+MAX_ITEMS = 100_000  # of one row
+ITEM_VARIABLES = ("item", "item_index")
+
+
+class Each(Parsed):
+    def __init__(self, source: str) -> None:
+        tree = parse("{% set items = (" + bare_expression(source) + ") %}")
+        super().__init__(tree)
+        _check_chunk_sizes(tree)
+        self._template = JINJA.from_string(tree)
+
+    def items(self, row: Row, answers: Row) -> list[Any]:
+        try:
+            module: Any = self._template.make_module(self._context(row, answers))
+            items = _as_list(module.items)
+        except UndefinedError as error:
+            raise RowError("missing value", str(error)) from error
+        except Exception as error:
+            raise RowError("template", f"`each` failed: {error}") from error
+        if len(items) > MAX_ITEMS:
+            raise RowError("template", f"`each` gave more than the limit of {MAX_ITEMS:,} items")
+        return items
+
+
+def _as_list(value: Any) -> list[Any]:
+    if isinstance(value, Undefined):
+        str(value)  # raises, with the name of what is missing
+    if isinstance(value, str):
+        with suppress(ValueError):  # a CSV file holds a list as JSON
+            value = json.loads(value.strip() or "[]")
+    if isinstance(value, list | tuple | range | Iterator | KeysView | ValuesView | ItemsView):
+        return [None if isinstance(item, Undefined) else item for item in value]
+    raise TypeError(
+        "it must give a list. For a text, write `text | chunks(4000)` or `text.split(';')`"
+    )
+
+
+def _check_chunk_sizes(tree: nodes.Template) -> None:
+    """Where they are constants, so that a mistake does not have to fail every row."""
+    for call in (each for each in tree.find_all(nodes.Filter) if each.name == "chunks"):
+        try:
+            arguments = [argument.as_const() for argument in call.args]
+            JINJA.filters["chunks"]("", *arguments, **dict(k.as_const() for k in call.kwargs))
+        except nodes.Impossible:
+            continue
+        except (TypeError, ValueError) as error:
+            raise TemplateSyntaxError(str(error), call.lineno) from error

@@ -1,0 +1,1 @@
+"""What users get: the join of rows and answers, publishing, exports and the report."""

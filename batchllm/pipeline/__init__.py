@@ -1,0 +1,1 @@
+"""Rows to pending requests: units of input, their cache, steps, items, checks and shards."""

@@ -1,0 +1,88 @@
+"""The units of a job with `accumulate`: each file of kept rows, and then what is not kept."""
+
+import pickle
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from batchllm.disk import fenced
+from batchllm.inputs.headers import Spellings
+from batchllm.layout import OutputLayout
+from batchllm.pipeline.staging import Staging
+from batchllm.pipeline.units import FileReader, Unit
+from batchllm.records import Row, RowBatch
+from batchllm.store.kept_files import kept_files
+from batchllm.store.kept_rows import KeptFile, KeptRows, Rereading
+from batchllm.store.manifest import FORMAT, Manifest
+
+
+class Kept(Unit):
+    def __init__(self, reader: FileReader, kept: KeptRows, file: KeptFile) -> None:
+        self._reader, self._kept, self._file = reader, kept, file
+        self.name = "-".join(file.path.name.partition(".")[0].split("-")[:2])  # without a version
+        self.size, self.sources = file.size, file.sources
+
+    def content(self) -> Any:
+        return [self._file.path.name, self._file.rows, self._file.replaced]
+
+    def batches(self) -> Iterator[RowBatch]:
+        spellings = Spellings(self._reader.job.columns, self._reader.spellings)
+        if (batch := self._kept.read(self._file)).rows:
+            yield self._reader.with_images(spellings.apply(batch))
+
+
+class Inbox(Unit):
+    """The rows of the inputs that are not kept. After a run, those are the malformed ones."""
+
+    name, size, sources = "inbox", 0, None
+
+    def __init__(self, reader: FileReader, kept: KeptRows, spilled: list[Path] | None) -> None:
+        self._reader, self._kept, self._spilled = reader, kept, spilled
+
+    def content(self) -> Any:
+        files = self._reader.content(self._reader.snapshot.files)
+        return files and [files, [file.path.name for file in self._kept.stored]]
+
+    def batches(self) -> Iterator[RowBatch]:
+        if self._spilled is not None:
+            return (pickle.loads(path.read_bytes()) for path in self._spilled)
+        return self._kept.not_stored(self._reader.batches(self._reader.snapshot.files))
+
+    def has_changed(self) -> bool:
+        snapshot = self._reader.snapshot
+        return self._spilled is None and any(map(snapshot.has_changed, snapshot.files))
+
+
+def kept_units(
+    reader: FileReader, staging: Staging, manifest: Manifest, stores: bool
+) -> tuple[list[Unit], list[Path]]:
+    """With the files that hold the kept rows. With `stores`, new rows are kept first."""
+    layout = OutputLayout(reader.job.output)
+    rereading = _rereading(reader, layout) if manifest.format < FORMAT else None
+    kept = KeptRows(layout, None, rereading)
+    inbox = Inbox(reader, kept, None)
+    # Only a run adds an inbox to the cache, so one that is there has been stored.
+    if stores and not staging.is_cached(inbox):
+        spilled = []
+        with fenced(layout.lock("rows")) as fence:
+            current = reader.batches(reader.snapshot.files)
+            for batch in KeptRows(layout, fence, rereading).not_stored(current):
+                spilled.append(staging.new_path())
+                spilled[-1].write_bytes(pickle.dumps(batch))
+            kept = KeptRows(layout, None, None)
+        inbox = Inbox(reader, kept, spilled)
+        staging.facts(inbox)
+    return [*(Kept(reader, kept, file) for file in kept.stored), inbox], kept.files.paths
+
+
+def _rereading(reader: FileReader, layout: OutputLayout) -> Rereading | None:
+    if not (stored := kept_files(layout)):
+        return None
+    files, stored_at = {f.name: f for f in reader.snapshot.files}, stored[-1].stat().st_mtime
+
+    def rereading(name: str) -> tuple[bool, Row]:
+        file = files[name]
+        reads_otherwise = bool(file.new_readings) and file.path.stat().st_mtime <= stored_at
+        return reads_otherwise, file.partition
+
+    return rereading

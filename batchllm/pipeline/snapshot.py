@@ -1,0 +1,49 @@
+"""A job's input files as they were when it listed them."""
+
+import time
+from pathlib import Path
+
+from batchllm.disk import signature
+from batchllm.inputs.files import InputFile, find_files
+from batchllm.job.spec import Spec
+
+Signature = list[int] | None  # None for a table, and for a file that is gone
+_SECOND = 10**9
+
+
+def signature_of(path: Path) -> Signature:
+    try:
+        return signature(path)
+    except FileNotFoundError:  # merged, or taken out of an inbox
+        return None
+
+
+class Snapshot:
+    """Make it before reading the inputs, so that a write during the reading is noticed."""
+
+    def __init__(self, spec: Spec) -> None:
+        self._spec, self._taken_at = spec, time.time_ns()
+        self.files = find_files(spec)
+        self._signatures = {
+            file.path: signature_of(file.path) for file in self.files if file.format != "table"
+        }
+
+    def size(self, file: InputFile) -> int:
+        found = self._signatures.get(file.path)
+        return found[0] if found else 0
+
+    def changed_at(self, file: InputFile) -> int:
+        found = self._signatures.get(file.path)
+        return found[2] if found else 0
+
+    def reliable_signature(self, file: InputFile) -> Signature:
+        """Where times are whole seconds, a file can change again within the same one."""
+        changed_at = self.changed_at(file)
+        is_too_recent = changed_at % _SECOND == 0 and self._taken_at - changed_at < 2 * _SECOND
+        return None if is_too_recent else self._signatures.get(file.path)
+
+    def has_changed(self, file: InputFile) -> bool:
+        return file.format != "table" and signature_of(file.path) != self._signatures[file.path]
+
+    def is_outdated(self) -> bool:
+        return Snapshot(self._spec)._signatures != self._signatures

@@ -1,0 +1,177 @@
+"""Brings the results up to date with the tallies: one file, or one for each input file."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+from batchllm.disk import digest_of, fenced, read_note, write_note
+from batchllm.layout import ResultsFile
+from batchllm.output.by_source import write_by_source
+from batchllm.output.publishing import publish, retire, write_results
+from batchllm.output.results import Results
+from batchllm.pipeline.snapshot import signature_of
+from batchllm.pipeline.tallies import Tallies, Tally
+from batchllm.pipeline.units import Unit
+from batchllm.pipeline.workspace import Workspace
+from batchllm.store.kept_files import kept_files
+from batchllm.workers.progress import RunSummary
+
+_SHARE_OF_THE_RUN = 1 / 10  # that publishing early may take
+
+
+class OutdatedError(Exception):
+    """What the run has read no longer holds, and must be read again."""
+
+
+class Publication:
+    def __init__(self, workspace: Workspace, tallies: Tallies, summary: RunSummary) -> None:
+        self._workspace, self._tallies, self._summary = workspace, tallies, summary
+        self._layout = workspace.layout
+        self._results_at_first = signature_of(self._layout.results)
+
+    def _current(self, units: list[Unit]) -> dict[Unit, Tally]:
+        """Those that a merge of the log has outdated are counted again."""
+        found = {unit: self._tallies.current(unit) for unit in units}
+        counted = self._tallies.recount([unit for unit, tally in found.items() if not tally])
+        if not all(tally.is_finished for tally in counted.values()):
+            raise OutdatedError
+        return {unit: tally or counted[unit] for unit, tally in found.items()}
+
+    def _digest(self, tallies: dict[Unit, Tally], units: list[Unit]) -> str | None:
+        keys = list(map(self._workspace.staging.key, units))
+        return digest_of(keys, [tallies[unit].version for unit in units]) if all(keys) else None
+
+    def _check(self, written: int, tallies: dict[Unit, Tally]) -> None:
+        if self._workspace.log.damaged or written < sum(t.answered for t in tallies.values()):
+            self._tallies.mark_busy(list(tallies))
+            raise OutdatedError
+
+    def _check_kept_rows(self) -> None:
+        """Another shard may have stored more."""
+        workspace = self._workspace
+        if workspace.job.spec.accumulate and workspace.kept_files != kept_files(self._layout):
+            raise OutdatedError
+
+    def one_file(self) -> None:
+        workspace, file = self._workspace, self._layout.one_file
+        tallies = self._current(workspace.units)
+        digest = self._digest(tallies, workspace.units)
+        if _holds(file, digest):
+            return
+        with fenced(self._layout.lock("publish")) as fence:
+            self._check_kept_rows()
+            is_overtaken = self._results_at_first != signature_of(file.path)
+            if is_overtaken and workspace.snapshot.is_outdated():
+                raise OutdatedError
+            selection = workspace.select_all()
+            if not all(tally.is_finished for tally in tallies.values()):
+                selection.refresh()  # another shard may have published more of them
+            results = Results(selection)
+            fresh = fence / file.path.name
+            self._check(write_results(fresh, file, results), tallies)
+            self._publish(fresh, file, digest, fence)
+            self._retire(self._layout.files_by_source())
+
+    def _publish(
+        self, fresh: Path, file: ResultsFile, digest: str | None, fence: Path, read_at: int = 0
+    ) -> None:
+        database = self._workspace.database
+        self._summary.displaced += publish(fresh, file, self._layout, database, fence)
+        self._summary.published = True
+        if digest:
+            note = {"digest": digest, "signature": signature_of(file.path), "input": read_at}
+            write_note(file.published, note, fence)
+
+    def _retire(self, files: Iterable[ResultsFile]) -> None:
+        self._summary.displaced += sum(retire(file, self._layout) for file in files)
+
+    @cached_property
+    def _units_of(self) -> dict[str, list[Unit]]:
+        """By `source_file`."""
+        found, staging = defaultdict(list), self._workspace.staging
+        for unit in self._workspace.units:
+            for source in staging.facts(unit).sources if unit.sources is None else unit.sources:
+                found[source].append(unit)
+        return found
+
+    def per_file(self, units: list[Unit]) -> None:
+        """Each finished input file that has rows in these units."""
+        workspace, ours = self._workspace, set(units)
+        finished = {
+            source: own
+            for source, own in self._units_of.items()
+            if not ours.isdisjoint(own) and all(map(self._tallies.was_finished, own))
+        }
+        tallies = self._current(self._in_order(finished.values()))
+        digests = {source: self._digest(tallies, own) for source, own in finished.items()}
+        files = {source: self._layout.file_for(source) for source in finished}
+        due = [source for source in finished if not _holds(files[source], digests[source])]
+        if not due:
+            return
+        selection = workspace.select(self._in_order(finished[source] for source in due))
+        workspace.refuse_if_unreadable(selection.units)
+        # Before the lock is taken, as many shards may be at this point.
+        fresh, rows = write_by_source(Results(selection), due, workspace.database)
+        self._check(rows, {unit: tallies[unit] for unit in selection.units})
+        read_at = {
+            file.name: workspace.snapshot.changed_at(file) for file in workspace.snapshot.files
+        }
+        with fenced(self._layout.lock("publish")) as fence:
+            self._check_kept_rows()
+            for source in due:
+                file, own_time = files[source], read_at.get(source, 0)
+                has_changed = any(unit.has_changed() for unit in finished[source])
+                if not (
+                    has_changed and (read_note(file.published) or {}).get("input", 0) > own_time
+                ):
+                    moved = fresh[source].rename(fence / file.path.name)
+                    self._publish(moved, file, digests[source], fence, own_time)
+
+    def _in_order(self, lists: Iterable[list[Unit]]) -> list[Unit]:
+        wanted = {unit for units in lists for unit in units}
+        return [unit for unit in self._workspace.units if unit in wanted]
+
+    def retire_other_files(self) -> None:
+        """Under `per_file`: those of inputs that have gone, and the one file of other times."""
+        layout = self._layout
+        others = {layout.one_file} if layout.results.exists() else set()
+        others |= set(layout.files_by_source()) - set(map(layout.file_for, self._units_of))
+        if others:
+            self._workspace.refuse_if_unreadable([])
+            with fenced(layout.lock("publish")):
+                self._check_kept_rows()
+                if not self._workspace.snapshot.is_outdated():
+                    self._retire(others)
+
+
+def _holds(file: ResultsFile, digest: str | None) -> bool:
+    note = read_note(file.published) or {}
+    is_as_written = note.get("signature") == signature_of(file.path)
+    return digest is not None and note.get("digest") == digest and is_as_written
+
+
+class EarlyPublication:
+    """Under `per_file`, publishes finished files while the workers go on with the others."""
+
+    def __init__(self, publication: Publication, tallies: Tallies) -> None:
+        self._publication, self._tallies = publication, tallies
+        self._published, self._next_time = 0, 0.0
+
+    def restart(self) -> None:
+        """For another attempt, which goes through the units again."""
+        self._published = 0
+
+    def is_due(self, units: int) -> bool:
+        return units > self._published and time.monotonic() >= self._next_time
+
+    def publish(self, first_units: list[Unit]) -> None:
+        """Their requests are all answered, though a check may yet ask for more."""
+        started, units = time.monotonic(), first_units[self._published :]
+        self._tallies.recount(units)
+        with suppress(OutdatedError):  # the end of the run will find that too
+            self._publication.per_file(units)
+        self._published = len(first_units)
+        self._next_time = started + (time.monotonic() - started) / _SHARE_OF_THE_RUN

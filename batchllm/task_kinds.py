@@ -1,0 +1,27 @@
+"""What a job's `task` can be. The rest of the code asks for these traits, and never for a name.
+
+A new kind needs a line here, a `Work` in the engine, and its column in the answer log.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+TaskName = Literal["generate", "embed"]
+
+
+@dataclass(frozen=True)
+class TaskKind:
+    column: str  # the result column with its answer
+    endpoints: tuple[str, ...]  # in OpenAI's batch files
+    # Or else the model takes one plain text in one piece, and gives one pooled output.
+    writes_text: bool
+
+
+TASK_KINDS: dict[TaskName, TaskKind] = {
+    "generate": TaskKind("output", ("chat/completions", "completions"), writes_text=True),
+    "embed": TaskKind("embedding", ("embeddings",), writes_text=False),
+}
+
+
+def task_for(endpoint: str) -> TaskName | None:
+    return next((name for name, kind in TASK_KINDS.items() if endpoint in kind.endpoints), None)

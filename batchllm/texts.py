@@ -1,0 +1,24 @@
+"""A value as text, alike in prompts, columns, exports and on the screen; and back."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+
+def as_text(value: Any, scalar: Callable[[Any], str] = str) -> str:
+    """Lists, objects and booleans are JSON. `scalar` spells what JSON lacks, such as a date."""
+    if isinstance(value, dict | list | bool):
+        return json.dumps(value, ensure_ascii=False, default=scalar)
+    return value if isinstance(value, str) else scalar(value)
+
+
+def is_missing(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and value != value)
+
+
+def parse_json(text: str | None) -> Any:
+    """None if it is not JSON, so that no stored answer can stop the others from being read."""
+    try:
+        return json.loads(text or "null")
+    except (ValueError, RecursionError):
+        return None

@@ -1,0 +1,1 @@
+"""The child processes that load llama.cpp, and the pool that feeds and replaces them."""
