@@ -6,8 +6,8 @@ from typing import Any
 
 
 def as_text(value: Any, scalar: Callable[[Any], str] = str) -> str:
-    """Lists, objects and booleans are JSON. `scalar` spells what JSON lacks, such as a date."""
-    if isinstance(value, dict | list | bool):
+    """Lists, objects, booleans and None are JSON. `scalar` spells what JSON lacks, such as a date."""
+    if isinstance(value, dict | list | bool | None):
         return json.dumps(value, ensure_ascii=False, default=scalar)
     return value if isinstance(value, str) else scalar(value)
 

@@ -1,3 +1,4 @@
+import compileall
 import os
 
 import pytest
@@ -9,6 +10,8 @@ import batchllm
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+# Under PYTHONDONTWRITEBYTECODE, each of a thousand processes would compile the package again.
+compileall.compile_dir(batchllm.__path__[0], quiet=1)
 
 
 @pytest.fixture(scope="session", autouse=True)

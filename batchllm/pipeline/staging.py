@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import json
 import pickle
+import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import cache
@@ -125,6 +126,14 @@ class Staging:
             self._check_unchanged(unit)
             self._spilled[unit] = spilled
         return (pickle.loads(path.read_bytes()) for path in self._spilled[unit])
+
+    def free_scratch(self, unit: Unit) -> None:
+        """All but its keys, which later units may need to count their repeats."""
+        folders = self._folders.get(unit, {})
+        for name in [name for name in folders if name.endswith((".prompts", ".carried"))]:
+            shutil.rmtree(folders.pop(name))
+        for path in self._spilled.pop(unit, []):
+            path.unlink()
 
     def drop_prompts(self, unit: Unit) -> None:
         if key := self.key(unit):

@@ -18,5 +18,6 @@ def write_report(job: Job, file: Path, gold: str | None, force: bool) -> None:
         raise UnusableError("--gold compares answers, and this job makes embeddings.")
     wanted = Wanted(all_columns=bool(gold) and job.spec.keep is not None)
     with reading(job, wanted=wanted) as workspace, writing(workspace, file, force) as temporary:
-        page = report_page(workspace.select_all(), count_rows(workspace), gold)
+        status = count_rows(workspace)
+        page = report_page(workspace.select_all(), status, gold)
         temporary.write_text(page, encoding="utf-8")

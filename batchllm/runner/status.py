@@ -96,6 +96,8 @@ def _tallies(workspace: Workspace) -> dict[Unit, Tally]:
     uncounted = [unit for unit in workspace.units if unit not in found]
     for units in _in_portions(uncounted):
         found |= tallies.recount(units)
+        for unit in units if len(units) < len(uncounted) else ():
+            workspace.staging.free_scratch(unit)
     if not any(tally.counts["done"] for tally in found.values()):
         workspace.refuse_if_unreadable(uncounted)
     return {unit: found[unit] for unit in workspace.units}

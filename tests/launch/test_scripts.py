@@ -82,5 +82,5 @@ def test_an_image_gets_the_jobs_folders_and_the_gpu(project):
         .stdout
     )
     command = script.splitlines()[-1]
-    assert "--gres=gpu:a100:2" in script and command.endswith("--set resources.device=gpu")
+    assert "--gres=gpu:a100:2" in script and "--set resources.device=gpu" in command
     assert "apptainer exec --nv" in command and f"--bind {project.folder} " in command

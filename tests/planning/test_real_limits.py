@@ -19,6 +19,7 @@ nvml.nvmlDeviceGetCount = lambda: 1
 nvml.nvmlDeviceGetHandleByIndex = nvml.nvmlDeviceGetMaxMigDeviceCount = lambda handle: 0
 nvml.nvmlDeviceGetName = lambda handle: "NVIDIA L20"
 nvml.nvmlDeviceGetUUID = lambda handle: "GPU-1"
+nvml.nvmlDeviceGetCudaComputeCapability = lambda handle: (8, 9)
 nvml.nvmlDeviceGetMemoryInfo = lambda handle: types.SimpleNamespace(free=44 << 30, total=44 << 30)
 """
 

@@ -103,7 +103,8 @@ class Statistics:
             # With steps, the gold column is compared with the last one. A failed row is wrong.
             gold = row[self._gold] if self._gold and step == list(self.steps)[-1] else None
             if gold not in (None, "") and reason != "skipped":
-                statistics.accuracy[model].add(_is_right(answer, gold, str(self._gold)))
+                is_right = reason != "error" and _is_right(answer, gold, str(self._gold))
+                statistics.accuracy[model].add(is_right)
             if reason not in ("stop", "length"):
                 continue
             statistics.prompt_tokens[model] += row[f"{prefix}prompt_tokens"]
