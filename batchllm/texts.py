@@ -6,7 +6,7 @@ from typing import Any
 
 
 def as_text(value: Any, scalar: Callable[[Any], str] = str) -> str:
-    """Lists, objects, booleans and None are JSON. `scalar` spells what JSON lacks, such as a date."""
+    """Lists, objects, booleans and None are JSON. `scalar` spells the rest, such as a date."""
     if isinstance(value, dict | list | bool | None):
         return json.dumps(value, ensure_ascii=False, default=scalar)
     return value if isinstance(value, str) else scalar(value)

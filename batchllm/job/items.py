@@ -14,6 +14,7 @@ from batchllm.records import Row
 
 MAX_ITEMS = 100_000  # of one row
 ITEM_VARIABLES = ("item", "item_index")
+_LISTS = (list, tuple, range, Iterator, KeysView, ValuesView, ItemsView)
 
 
 class Each(Parsed):
@@ -42,11 +43,22 @@ def _as_list(value: Any) -> list[Any]:
     if isinstance(value, str):
         with suppress(ValueError):  # a CSV file holds a list as JSON
             value = json.loads(value.strip() or "[]")
-    if isinstance(value, list | tuple | range | Iterator | KeysView | ValuesView | ItemsView):
-        return [None if isinstance(item, Undefined) else item for item in value]
+    if isinstance(value, _LISTS):
+        return list(map(_plain, value))
     raise TypeError(
         "it must give a list. For a text, write `text | chunks(4000)` or `text.split(';')`"
     )
+
+
+def _plain(value: Any) -> Any:
+    """As a row's value: it can be stored, and read more than once."""
+    if isinstance(value, _LISTS):
+        return list(map(_plain, value))
+    if isinstance(value, dict):
+        return {_plain(key): _plain(field) for key, field in value.items()}
+    if isinstance(value, str):
+        return value.encode(errors="replace").decode()  # a JSON escape may be half of a character
+    return None if isinstance(value, Undefined) else value
 
 
 def _check_chunk_sizes(tree: nodes.Template) -> None:

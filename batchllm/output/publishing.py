@@ -23,6 +23,7 @@ from batchllm.store.multiset import Multiset, column_values
 from batchllm.store.parquet import read_parquet, write_parquet
 
 log = logging.getLogger("batchllm")
+_ROWS_AT_ONCE = 1 << 18
 
 
 def refuse_foreign_results(file: ResultsFile, layout: OutputLayout) -> None:
@@ -96,11 +97,14 @@ def _written(path: Path) -> str:
 
 def _keep_displaced(layout: OutputLayout, old: Path, fresh: Path, database: Database) -> int:
     old_hashes, new_hashes = row_hashes(old, fresh, database)
-    staying = Multiset(column_values([new_hashes], "row"))
-    masks = [
-        staying.surplus(table["row"].to_numpy()) for table in read_parquet(old_hashes, 1 << 18)
-    ]
-    leaving = np.concatenate([np.zeros(0, bool), *masks])
+    before, after = (column_values([path], "row") for path in (old_hashes, new_hashes))
+    # Most runs only add rows at the end.
+    same = min(len(before), len(after))
+    differs = before[:same] != after[:same]
+    same = int(differs.argmax()) if differs.any() else same
+    staying, leaving = Multiset(after[same:]), np.zeros(len(before), bool)
+    for at in range(same, len(before), _ROWS_AT_ONCE):
+        leaving[at : at + _ROWS_AT_ONCE] = staying.surplus(before[at : at + _ROWS_AT_ONCE])
     if not leaving.any():
         return 0
 

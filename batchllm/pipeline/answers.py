@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from batchllm.store.answer_log import SCHEMA
-from batchllm.store.multiset import Multiset, column_values
+from batchllm.store.multiset import Seen, column_values
 from batchllm.store.parquet import Cursor, read_parquet
 
 # `reasoning_cut` is true or null, by `cause`. `item` comes from the request.
@@ -24,7 +24,7 @@ class Answers:
         self._position = 0
         self._seen = None
         if path and "cached_tokens" in columns:
-            self._seen = Multiset(column_values([path], "identity"), distinct=True)
+            self._seen = Seen(column_values([path], "identity"))
 
     def scan(self, column: str) -> Iterator[pa.ChunkedArray]:
         """All of a column's values, apart from their positions."""
@@ -52,7 +52,7 @@ class Answers:
         table = table.take(best)
         if self._seen:
             # Nothing was computed for a row that repeats an earlier one.
-            repeats = self._seen.surplus(table["identity"].to_numpy())
+            repeats = self._seen.before(table["identity"].to_numpy())
             cached = pc.if_else(repeats, table["prompt_tokens"], table["cached_tokens"])
             table = table.drop_columns("cached_tokens").append_column("cached_tokens", cached)
         rows = np.full(count, -1)

@@ -19,6 +19,7 @@ from batchllm.store.parquet import read_parquet
 from batchllm.texts import parse_json
 
 CHECKED_COLUMNS = ["finish_reason", "output", "reasoning", "prompt_tokens", "output_tokens"]
+CHECKED_COLUMNS += ["confidence", "scores", "logprobs", "truncated"]  # a failed row keeps these too
 RETRY_TEMPERATURE = 0.7  # for a job at 0
 
 

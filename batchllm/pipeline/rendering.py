@@ -108,7 +108,7 @@ class Renderer:
             try:
                 self._add_item(batch, index, answers | {"item": item, "item_index": number})
             except RowError as error:
-                self._add_failure(error, batch, index, earlier)
+                self._add_failure(error, batch, index, earlier, item)
             if self._size > _BATCH_CHARACTERS:  # each item's prompt may hold the whole row
                 self._flush()
         return None
@@ -123,12 +123,14 @@ class Renderer:
             return self._skip()
         return self._add_request(batch, index, values)
 
-    def _add_failure(self, error: RowError, batch: RowBatch, index: int, earlier: Earlier) -> None:
+    def _add_failure(
+        self, error: RowError, batch: RowBatch, index: int, earlier: Earlier, item: object = None
+    ) -> None:
         lacks_a_skipped = any(reason == "skipped" for reason, _ in earlier.values())
         if lacks_a_skipped and error.cause == "missing value":
             return self._skip()
         place = f"{batch.sources[index]}:{batch.lines[index]}"
-        message = self._discreet(str(error), batch, index)
+        message = self._discreet(str(error), batch, index, item)
         answer = Answer("error").fail(error.cause, f"{place}: {message}")
         # The same fault in the same row is the same failure, wherever the row moves.
         return self._settle(Kind.SETTLED, answer, f"{error} {batch.rows[index]!r}")
@@ -142,14 +144,17 @@ class Renderer:
         requests.hashes.append(digest.digest()[:16])
         requests.tails.append("")
 
-    def _discreet(self, message: str, batch: RowBatch, index: int) -> str:
+    def _discreet(self, message: str, batch: RowBatch, index: int, item: object) -> str:
         """Errors reach the results, the report and cron's mail, where only `keep` belongs."""
         if self._keep is None:
             return message
         if index in batch.malformed:
             return batch.problem(index, quoting=False)
-        for name, value in batch.rows[index].items():
-            for text in _texts_in(value) if name not in self._keep else ():
+        hidden = [
+            (name, value) for name, value in batch.rows[index].items() if name not in self._keep
+        ]
+        for name, value in [*hidden, ("item", item)]:
+            for text in _texts_in(value):
                 message = message.replace(text, f"<{name}>") if len(text) > 3 else message
         return message
 

@@ -35,7 +35,7 @@ class Answering:
     def due(self, task: Task, rows: Mask, kind: Kind, is_first_attempt: bool = True) -> Mask:
         table = self._selection.table(task)
         mask = self.to_do(task, is_first_attempt) & table.for_entries(rows)
-        return mask & table.of_kind(kind) if mask.any() else mask
+        return np.asarray(mask & table.of_kind(kind))
 
     def pending(self, masks: dict[Task, Mask], by_unit: bool = False) -> Pending | None:
         if not any(mask.any() for mask in masks.values()):
@@ -99,9 +99,13 @@ class Answering:
 
     def _settle(self, tasks: list[Task], rows: Mask, is_first: bool) -> None:
         for task in tasks:
-            if (mask := self.due(task, rows, Kind.SETTLED, is_first)).any():
-                chosen = self._selection.choose(task, mask)
-                self._runs.settle(settled_answers(self._database, chosen))
+            due = self.due(task, rows, Kind.SETTLED, is_first)
+            is_new = self._selection.table(task).states == State.PENDING
+            # Under --retry-failed, the others fail as before, which is only to be reported.
+            for mask, are_new in ((due & is_new, True), (due & ~is_new, False)):
+                if mask.any():
+                    chosen = self._selection.choose(task, mask)
+                    self._runs.settle(settled_answers(self._database, chosen), are_new)
 
 
 class _FinishedUnits:

@@ -58,12 +58,14 @@ class ModelRuns:
         except ChildDiedError:  # once may be a kill from outside
             return task_groups.plan_group(*problem, slot_cap, self._cautious)
 
-    def settle(self, answers: Iterable[tuple[Key, Answer, int]]) -> None:
-        """Log answers that need no model."""
+    def settle(self, answers: Iterable[tuple[Key, Answer, int]], are_new: bool) -> None:
+        """Count answers that need no model, and log them if they are new."""
         checkpoints = self._checkpoints()
         for key, answer, rows in answers:
-            self._record(checkpoints, key, answer, rows)
-            checkpoints.write_if_due()
+            self.summary.count(answer, rows)
+            if are_new:
+                checkpoints.add(key, answer)
+                checkpoints.write_if_due()
         checkpoints.write()
 
     def answer(

@@ -76,13 +76,17 @@ class Publication:
             self._retire(self._layout.files_by_source())
 
     def _publish(
-        self, fresh: Path, file: ResultsFile, digest: str | None, fence: Path, read_at: int = 0
+        self, fresh: Path, file: ResultsFile, digest: str | None, fence: Path, changed_at: int = 0
     ) -> None:
         database = self._workspace.database
         self._summary.displaced += publish(fresh, file, self._layout, database, fence)
         self._summary.published = True
         if digest:
-            note = {"digest": digest, "signature": signature_of(file.path), "input": read_at}
+            note = {
+                "digest": digest,
+                "signature": signature_of(file.path),
+                "input_changed_at": changed_at,
+            }
             write_note(file.published, note, fence)
 
     def _retire(self, files: Iterable[ResultsFile]) -> None:
@@ -97,38 +101,43 @@ class Publication:
                 found[source].append(unit)
         return found
 
-    def per_file(self, units: list[Unit]) -> None:
-        """Each finished input file that has rows in these units."""
+    def per_file(self, units: list[Unit], are_ours_alone: bool = False) -> None:
+        """Each finished input file that has rows in these units.
+
+        An unfinished one's old file would be stale, so it is written too if no shard shares it.
+        """
         workspace, ours = self._workspace, set(units)
-        finished = {
-            source: own
-            for source, own in self._units_of.items()
-            if not ours.isdisjoint(own) and all(map(self._tallies.was_finished, own))
-        }
-        tallies = self._current(self._in_order(finished.values()))
-        digests = {source: self._digest(tallies, own) for source, own in finished.items()}
-        files = {source: self._layout.file_for(source) for source in finished}
-        due = [source for source in finished if not _holds(files[source], digests[source])]
+
+        def is_ready(source: str, own: list[Unit]) -> bool:
+            if ours.isdisjoint(own):
+                return False
+            is_ours_alone = are_ours_alone and ours.issuperset(own)
+            is_finished = all(map(self._tallies.was_finished, own))
+            return is_finished or (is_ours_alone and self._layout.file_for(source).path.exists())
+
+        ready = {source: own for source, own in self._units_of.items() if is_ready(source, own)}
+        tallies = self._current(self._in_order(ready.values()))
+        digests = {source: self._digest(tallies, own) for source, own in ready.items()}
+        files = {source: self._layout.file_for(source) for source in ready}
+        due = [source for source in ready if not _holds(files[source], digests[source])]
         if not due:
             return
-        selection = workspace.select(self._in_order(finished[source] for source in due))
+        selection = workspace.select(self._in_order(ready[source] for source in due))
         workspace.refuse_if_unreadable(selection.units)
         # Before the lock is taken, as many shards may be at this point.
         fresh, rows = write_by_source(Results(selection), due, workspace.database)
         self._check(rows, {unit: tallies[unit] for unit in selection.units})
-        read_at = {
-            file.name: workspace.snapshot.changed_at(file) for file in workspace.snapshot.files
-        }
+        snapshot = workspace.snapshot
+        changed_at = {file.name: snapshot.changed_at(file) for file in snapshot.files}
         with fenced(self._layout.lock("publish")) as fence:
             self._check_kept_rows()
             for source in due:
-                file, own_time = files[source], read_at.get(source, 0)
-                has_changed = any(unit.has_changed() for unit in finished[source])
-                if not (
-                    has_changed and (read_note(file.published) or {}).get("input", 0) > own_time
-                ):
-                    moved = fresh[source].rename(fence / file.path.name)
-                    self._publish(moved, file, digests[source], fence, own_time)
+                file, own_time = files[source], changed_at.get(source, 0)
+                other_time = (read_note(file.published) or {}).get("input_changed_at", 0)
+                if other_time > own_time and any(unit.has_changed() for unit in ready[source]):
+                    continue  # another run has published a later state of this input
+                moved = fresh[source].rename(fence / file.path.name)
+                self._publish(moved, file, digests[source], fence, own_time)
 
     def _in_order(self, lists: Iterable[list[Unit]]) -> list[Unit]:
         wanted = {unit for units in lists for unit in units}
@@ -137,7 +146,8 @@ class Publication:
     def retire_other_files(self) -> None:
         """Under `per_file`: those of inputs that have gone, and the one file of other times."""
         layout = self._layout
-        others = {layout.one_file} if layout.results.exists() else set()
+        is_replaced = layout.results.exists() and not self._summary.pending
+        others = {layout.one_file} if is_replaced else set()
         others |= set(layout.files_by_source()) - set(map(layout.file_for, self._units_of))
         if others:
             self._workspace.refuse_if_unreadable([])

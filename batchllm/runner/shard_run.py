@@ -135,7 +135,7 @@ class ShardRun:
         elsewhere = (tally for unit, tally in tallies.items() if unit not in own)
         is_last = not others_are_pending and all(t and t.is_finished for t in elsewhere)
         if self._is_per_file:
-            self._publication.per_file(self._units)
+            self._publication.per_file(self._units, not self._sharding.divides_units)
             if is_last:
                 self._publication.retire_other_files()
         elif is_last:

@@ -75,7 +75,8 @@ def count_rows(workspace: Workspace, shard_count: int = 1) -> Status:
     for tally in tallies.values():
         summed.update(tally.counts)
     counts: dict[str, Any] = _named([summed[state.name.lower()] for state in State])
-    status = Status(**counts | {name: summed[name] for name in CUTS})
+    counts |= {name: summed[name] for name in CUTS}
+    status = Status(**counts)
     status.failures = summed_failures([f for tally in tallies.values() for f in tally.failures])
     if shard_count > 1:
         by_shard = enumerate(_by_shard(workspace, sharding, tallies))

@@ -12,10 +12,10 @@ Hashes = NDArray[np.uint64]
 
 
 class Multiset:
-    def __init__(self, hashes: Hashes, distinct: bool = False) -> None:
-        """Takes over `hashes`. With `distinct`, each counts once however often it occurs."""
+    def __init__(self, hashes: Hashes) -> None:
+        """Takes over `hashes`."""
         hashes.sort()
-        self._hashes, self._distinct = hashes, distinct
+        self._hashes = hashes
         self._taken = np.zeros(len(hashes) + 1, np.uint32)
 
     def surplus(self, hashes: Hashes) -> NDArray[np.bool_]:
@@ -25,11 +25,26 @@ class Multiset:
         first = self._hashes.searchsorted(ordered)
         copies = self._hashes.searchsorted(ordered, "right") - first
         rank = np.arange(len(ordered)) - ordered.searchsorted(ordered) + self._taken[first]
-        found = rank < (np.minimum(copies, 1) if self._distinct else copies)
+        found = rank < copies
         np.add.at(self._taken, first[found], np.uint32(1))
         surplus = np.empty(len(hashes), bool)
         surplus[order] = ~found
         return surplus
+
+
+class Seen:
+    """Marks the hashes that have come before, in a stream whose hashes are all known."""
+
+    def __init__(self, hashes: Hashes) -> None:
+        """Takes over `hashes`. Most come only once, and need no count."""
+        hashes.sort()
+        self._repeated = np.unique(hashes[1:][hashes[1:] == hashes[:-1]])
+        self._first_times = Multiset(self._repeated)
+
+    def before(self, hashes: Hashes) -> NDArray[np.bool_]:
+        found = self._repeated.searchsorted(hashes, "right") > self._repeated.searchsorted(hashes)
+        found[found] = self._first_times.surplus(hashes[found])
+        return np.asarray(found)
 
 
 def column_values(paths: list[Path], column: str) -> Hashes:

@@ -87,3 +87,11 @@ def test_a_check_reads_the_row_the_item_and_the_parsed_answer(project):
 def test_mistakes_are_named(project, keys, said):
     with pytest.raises(batchllm.SpecError, match=said):
         project.set(**keys).write(prompts(1)).run()
+
+
+def test_a_failed_row_keeps_its_scores_and_a_retry_only_reports_it(project):
+    project.set(choices=["aa", "bb"], scores=True, check="output == 'x'").write(prompts(2)).run()
+    before = project.rows()
+    assert all(row["error"] and row["scores"][row["output"]] == row["confidence"] for row in before)
+    assert project.run(retry_failed=True).failed == 2
+    assert (project.rows(), project.previous()) == (before, [])

@@ -172,3 +172,17 @@ def test_a_list_in_a_csv_cell_and_one_of_objects(project):
 def test_mistakes_are_named(project, keys, said):
     with pytest.raises(batchllm.SpecError, match=said):
         project.set(**keys).write([{"text": "a"}]).run()
+
+
+def test_an_item_of_a_column_that_is_not_kept_reaches_no_error(project):
+    step = {"name": "a", "each": "text.split()", "prompt": "{{ {'k': 1}[item] }}"}
+    project.set(steps=[step], keep=[]).write([{"text": "SECRET word"}]).run()
+    assert project.column("a_error") == ["item 0: rows.jsonl:1: no value for '<item>'"]
+
+
+def test_items_that_are_lazy_or_hold_half_a_character(project):
+    project.set(each="lists | map('select')", prompt="{{ item | join }}", check="output != item")
+    project.write([{"lists": [["a", ""], ["c"]]}]).run()
+    assert project.column("item") == [["a"], ["c"]]
+    project.set(each="lists").write([{"lists": r'["ok", "cut \ud83d"]'}]).run()
+    assert project.column("item") == ["ok", "cut ?"]

@@ -225,3 +225,12 @@ def test_status_sums_up_many_shards(project):
         ["-", "29", f"{90 - project.logged()}"],
         ["exit", "0", "1"],
     ]
+
+
+def test_an_unfinished_run_leaves_no_stale_file_and_takes_no_results_away(project):
+    corpus(project, files=2).run()
+    project.set(publish="per_file").write(prompts(9), "in/1.jsonl").run(limit=1)
+    assert len(project.rows()) == 10 and list(by_file(project)) == ["in/0.jsonl"]
+    project.run()
+    project.set(system="Other").run(limit=7)
+    assert by_file(project) == {"in/0.jsonl": list(range(100, 105)), "in/1.jsonl": [0, 1]}
