@@ -3,7 +3,8 @@
     python benchmarks/chaos.py [--faults 1000] [--seed 0]
 
 Two shards at a time work on a job with two steps, whose inbox is emptied under `accumulate`.
-The first step has `each`. Every other job has `publish: per_file`, and is sharded by files.
+The first step has `each`. Jobs take turns: with `publish: per_file` or one file, and sharded
+by files, as large jobs are, or by prefix.
 Commits, merges and publishing take milliseconds, so most faults are aimed: a run kills or suspends
 itself at its Nth file operation, just before or just after it. A suspension lasts until its leases
 have run out and other runs have come and gone.
@@ -39,7 +40,7 @@ from batchllm.cli.main import main
 
 word, (countdown, after, signal) = sys.argv[1], map(int, sys.argv[2:5])
 answer_log.MAX_SMALL_PARTS = 3
-if "per_file" in open(sys.argv[7]).read():
+if os.path.basename(os.path.dirname(sys.argv[7])).startswith("large"):
     import batchllm.pipeline.shards, batchllm.store.kept_files
     batchllm.pipeline.shards.SMALL_JOB_BYTES = batchllm.store.kept_files._SMALL_FILE_ROWS = 0
 
@@ -79,6 +80,7 @@ DAMAGEABLE = {
 }
 # One row at a time and no narrow numbers, so that an answer is the same whenever it is computed.
 RESOURCES = {"slots": 1, "threads": 1, "kv_type": "f32"}
+WAYS = [("large", "per_file"), ("small", "one_file"), ("large", "one_file"), ("small", "per_file")]
 ROUNDS_A_JOB = 25  # then a new one starts, so that every phase of a job's life is hit often
 
 
@@ -238,9 +240,10 @@ def check_rows(rows: list[dict]) -> None:
 
 
 def run(folder: Path, model: Path, faults: int, seed: int, rounds: int = ROUNDS_A_JOB) -> Counter:
-    chance, landed, ways = random.Random(seed), Counter(), cycle(["per_file", "one_file"])
+    chance, landed, ways = random.Random(seed), Counter(), cycle(WAYS)
     while landed.total() < faults:
-        chaos = Chaos(folder / str(landed.total()), model, chance, next(ways))
+        size, publish = next(ways)
+        chaos = Chaos(folder / f"{size}-{landed.total()}", model, chance, publish)
         for _ in range(rounds):
             if (landed + chaos.landed).total() < faults:
                 chaos.round()

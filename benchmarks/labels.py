@@ -22,7 +22,7 @@ import batchllm
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
 CUISINE_TARGET = 0.6  # for the larger model
-ROUNDING = 0.005  # what BF16 and F32 may differ by in the mean
+ROUNDING = 0.005  # what our kernels and F32 may differ by in the mean
 
 
 def reference(python: str, model: str, task: Task) -> list[list[dict]]:

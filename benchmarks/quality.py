@@ -5,6 +5,7 @@
 kl: the next token's distribution, against the unquantized model's in F32. Under our kernels the
 KL divergence may be a tenth above what the same file has under ggml, or else under 0.005.
 labels: accuracy may not fall by more than noise. embeddings: every cosine is at least 0.9995.
+llama.cpp's log goes to stderr.
 """
 
 import argparse

@@ -29,7 +29,7 @@ from batchllm.store.answer_log import SCHEMA
 from batchllm.store.checksums import write_with_checksum
 from batchllm.store.parquet import read_parquet
 
-FILE_ROWS, PART_ROWS = 100_000, 1_000_000
+FILE_ROWS, PART_ROWS = 100_000, 1_250_000  # merging makes parts of 32 to 64 MB
 
 
 def write_rows(path: Path, start: int, count: int) -> None:

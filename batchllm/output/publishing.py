@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from batchllm.disk import checksum, create_like, move_into_place, read_note, replacing, write_note
 from batchllm.errors import ResourceError
 from batchllm.layout import OutputLayout, ResultsFile
-from batchllm.output.results import MARK, Results
+from batchllm.output.results import MARK
 from batchllm.output.row_hashes import row_hashes
 from batchllm.store.checksums import can_be_read, set_aside
 from batchllm.store.database import Database
@@ -41,10 +41,12 @@ def refuse_foreign_results(file: ResultsFile, layout: OutputLayout) -> None:
         )
 
 
-def write_results(fresh: Path, file: ResultsFile, results: Results) -> int:
+def write_results(
+    fresh: Path, file: ResultsFile, schema: pa.Schema, tables: Iterator[pa.Table]
+) -> int:
     """Returns how many rows there are."""
     create_like(fresh, file.path)
-    write_parquet(fresh, results.schema, results)
+    write_parquet(fresh, schema, tables)
     return int(pq.read_metadata(fresh).num_rows)
 
 
@@ -83,6 +85,10 @@ def retire(file: ResultsFile, layout: OutputLayout) -> int:
     for note in (file.published, file.checksums):
         note.unlink(missing_ok=True)
     return rows
+
+
+def is_sound(file: ResultsFile) -> bool:
+    return checksum(file.path) in _known(file)
 
 
 def _known(file: ResultsFile) -> dict[str, int]:

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cache, cached_property
 from itertools import accumulate
 from typing import Any
@@ -67,9 +67,21 @@ class Tallies:
         return tally if holds else None
 
     def current(self, unit: Unit) -> Tally | None:
-        if (tally := self.last(unit)) and unit not in self._counted:
-            is_stale = any(self._signature(part) != then for part, then in tally.parts.items())
-            return None if is_stale else tally
+        if not (tally := self.last(unit)) or unit in self._counted:
+            return tally
+        parts = {}
+        for name, then in tally.parts.items():
+            if not self._signature(name):
+                setup, _, part = name.partition("/")
+                if not (holder := self._workspace.log.merged_into(setup, part)):
+                    return None
+                name = f"{setup}/{holder.name}"
+            elif self._signature(name) != then:
+                return None
+            parts[name] = self._signature(name)
+        if parts != tally.parts and tally.is_finished:  # so that none need follow the merges again
+            self._counted[unit] = replace(tally, parts=parts)
+            self.keep(unit)
         return tally
 
     def was_finished(self, unit: Unit) -> bool:

@@ -2,16 +2,22 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from batchllm.disk import digest_of, fenced, read_note, write_note
 from batchllm.layout import ResultsFile
 from batchllm.output.by_source import write_by_source
-from batchllm.output.publishing import publish, retire, write_results
+from batchllm.output.publishing import is_sound, publish, retire, write_results
 from batchllm.output.results import Results
+from batchllm.output.splicing import Stretch, old_starts, spliced
+from batchllm.pipeline import shards
 from batchllm.pipeline.snapshot import signature_of
 from batchllm.pipeline.tallies import Tallies, Tally
 from batchllm.pipeline.units import Unit
@@ -33,7 +39,7 @@ class Publication:
         self._results_at_first = signature_of(self._layout.results)
 
     def _current(self, units: list[Unit]) -> dict[Unit, Tally]:
-        """Those that a merge of the log has outdated are counted again."""
+        """Those whose parts of the log have changed are counted again."""
         found = {unit: self._tallies.current(unit) for unit in units}
         counted = self._tallies.recount([unit for unit, tally in found.items() if not tally])
         if not all(tally.is_finished for tally in counted.values()):
@@ -41,6 +47,8 @@ class Publication:
         return {unit: tally or counted[unit] for unit, tally in found.items()}
 
     def _digest(self, tallies: dict[Unit, Tally], units: list[Unit]) -> str | None:
+        """Units with no rows, such as an emptied inbox, make no difference."""
+        units = [unit for unit in units if any(tallies[unit].entries)] or units
         keys = list(map(self._workspace.staging.key, units))
         return digest_of(keys, [tallies[unit].version for unit in units]) if all(keys) else None
 
@@ -66,27 +74,54 @@ class Publication:
             is_overtaken = self._results_at_first != signature_of(file.path)
             if is_overtaken and workspace.snapshot.is_outdated():
                 raise OutdatedError
-            selection = workspace.select_all()
-            if not all(tally.is_finished for tally in tallies.values()):
-                selection.refresh()  # another shard may have published more of them
-            results = Results(selection)
+            stretches = [
+                Stretch(
+                    self._digest(tallies, [unit]) if tally.is_finished else None, tally.answered
+                )
+                for unit, tally in tallies.items()
+            ]
+            schema, tables = self._spliced(stretches, tallies) or self._joined(tallies)
             fresh = fence / file.path.name
-            self._check(write_results(fresh, file, results), tallies)
-            self._publish(fresh, file, digest, fence)
+            rows = write_results(fresh, file, schema, tables)
+            self._check(rows, tallies)
+            is_as_counted = rows == sum(stretch.rows for stretch in stretches)
+            self._publish(fresh, file, digest, fence, stretches=stretches if is_as_counted else [])
             self._retire(self._layout.files_by_source())
 
+    def _joined(self, tallies: dict[Unit, Tally]) -> tuple[pa.Schema, Iterator[pa.Table]]:
+        selection = self._workspace.select_all()
+        if not all(tally.is_finished for tally in tallies.values()):
+            selection.refresh()  # another shard may have published more of them
+        results = Results(selection)
+        return results.schema, iter(results)
+
+    def _spliced(
+        self, stretches: list[Stretch], tallies: dict[Unit, Tally]
+    ) -> tuple[pa.Schema, Iterator[pa.Table]] | None:
+        """If the job is large and finished, and its last file is sound and has the same columns."""
+        file, units = self._layout.one_file, list(tallies)
+        is_large = sum(unit.size for unit in units) >= shards.SMALL_JOB_BYTES
+        if not (is_large and all(tally.is_finished for tally in tallies.values())):
+            return None
+        note = read_note(file.published) or {}
+        starts = old_starts([Stretch(*pair) for pair in note.get("stretches", [])], stretches)
+        changed = [unit for unit, start in zip(units, starts, strict=True) if start is None]
+        is_as_written = note.get("signature") == signature_of(file.path)
+        if not (0 < len(changed) < len(units) and is_as_written and is_sound(file)):
+            return None
+        results = Results(self._workspace.select(changed))
+        if not results.schema.equals(pq.read_schema(file.path)):
+            return None
+        return results.schema, spliced(file.path, iter(results), stretches, starts, results.schema)
+
     def _publish(
-        self, fresh: Path, file: ResultsFile, digest: str | None, fence: Path, changed_at: int = 0
+        self, fresh: Path, file: ResultsFile, digest: str | None, fence: Path, **facts: Any
     ) -> None:
         database = self._workspace.database
         self._summary.displaced += publish(fresh, file, self._layout, database, fence)
         self._summary.published = True
         if digest:
-            note = {
-                "digest": digest,
-                "signature": signature_of(file.path),
-                "input_changed_at": changed_at,
-            }
+            note = {"digest": digest, "signature": signature_of(file.path), **facts}
             write_note(file.published, note, fence)
 
     def _retire(self, files: Iterable[ResultsFile]) -> None:
@@ -137,7 +172,7 @@ class Publication:
                 if other_time > own_time and any(unit.has_changed() for unit in ready[source]):
                     continue  # another run has published a later state of this input
                 moved = fresh[source].rename(fence / file.path.name)
-                self._publish(moved, file, digests[source], fence, own_time)
+                self._publish(moved, file, digests[source], fence, input_changed_at=own_time)
 
     def _in_order(self, lists: Iterable[list[Unit]]) -> list[Unit]:
         wanted = {unit for units in lists for unit in units}

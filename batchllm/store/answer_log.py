@@ -59,6 +59,11 @@ class LogEntry(NamedTuple):
     finished_at: float
 
 
+def _merged_from(part: Path) -> list[str]:
+    """The names of the parts that it has taken in, also through earlier merges."""
+    return list((pq.read_schema(part).metadata or {}).get(_SOURCES, b"").decode().split())
+
+
 class AnswerLog:
     def __init__(
         self, layout: OutputLayout, scratch: Path, resources: str = "", may_write: bool = True
@@ -66,6 +71,7 @@ class AnswerLog:
         self._layout, self._scratch, self._may_write = layout, scratch, may_write
         self.resources = resources  # a failure for lack of them lapses when they change
         self._verifier = Verifier()
+        self._holders: dict[str, dict[str, Path]] = {}
         self.damaged: set[Path] = set()
 
     def parts(self, setup: str) -> list[Path]:
@@ -152,8 +158,9 @@ class AnswerLog:
                 break
             chosen.append(part)
             total += size
-        sources = {_SOURCES: " ".join(part.name for part in chosen)}
         try:
+            names = (name for part in chosen for name in (part.name, *_merged_from(part)))
+            sources = {_SOURCES: " ".join(names)}
             self._write(setup, self._row_groups(chosen), SCHEMA.with_metadata(sources))
         except (pa.ArrowException, OSError, ValueError):
             if self._are_sound(chosen):
@@ -164,11 +171,19 @@ class AnswerLog:
 
     def _finish_interrupted_merges(self, parts: list[Path]) -> None:
         """Or the next merge would store the leftover parts' answers a second time."""
-        sources = (pq.read_schema(part).metadata or {} for part in parts)
-        merged = {name for found in sources for name in found.get(_SOURCES, b"").decode().split()}
+        merged = {name for part in parts for name in _merged_from(part)}
         for part in parts:
             if part.name in merged:
                 part.unlink(missing_ok=True)
+
+    def merged_into(self, setup: str, name: str) -> Path | None:
+        """The sound part that now has the answers of one that is gone."""
+        with suppress(pa.ArrowException, OSError, ValueError):
+            if setup not in self._holders:
+                self._holders[setup] = {n: p for p in self.parts(setup) for n in _merged_from(p)}
+            if (holder := self._holders[setup].get(name)) and self._are_sound([holder]):
+                return holder
+        return None
 
     def _small_parts(self, setup: str) -> list[tuple[int, Path]]:
         sized = ((part.stat().st_size, part) for part in self.parts(setup))

@@ -17,6 +17,7 @@ import batchllm
 from batchllm.inputs import parts
 from batchllm.pipeline import key_filter, shards, units
 from batchllm.pipeline.rendering import Renderer
+from batchllm.pipeline.request_table import RequestTable
 from batchllm.store import answer_log
 
 
@@ -234,3 +235,20 @@ def test_an_unfinished_run_leaves_no_stale_file_and_takes_no_results_away(projec
     project.run()
     project.set(system="Other").run(limit=7)
     assert by_file(project) == {"in/0.jsonl": list(range(100, 105)), "in/1.jsonl": [0, 1]}
+
+
+def test_unchanged_files_are_joined_neither_for_the_one_file_nor_after_a_merge(
+    project, rendered, monkeypatch
+):
+    corpus(project).set(each="[prompt, prompt ~ '!']", logprobs=1).run()
+    joined, keyed = set(), RequestTable.keyed
+    monkeypatch.setattr(RequestTable, "keyed", lambda s, f: joined.add(s.size) or keyed(s, f))
+    monkeypatch.setattr(answer_log, "MAX_SMALL_PARTS", 1)
+    (project.folder / "in/0.jsonl").unlink()
+    for name, start in (("2", 0), ("new", 3)):
+        project.write(prompts(3, start), f"in/{name}.jsonl").run()
+    assert project.run().rows == 0 and joined == {6} and len(project.parts()) == 1
+    assert project.rows() == batchllm.results(project.job).to_pylist()
+    assert len(project.previous()) == 20
+    project.write([{"prompt": "a", "note": "another column"}], "in/other.jsonl").run()
+    assert project.column("note") == [None] * 32 + ["another column"] * 2
