@@ -28,14 +28,18 @@ class Cache:
         return self._layout.staged / key / name
 
     def fetch(self, key: str, name: str, folder: Path) -> bool:
-        try:
-            with zipfile.ZipFile(self._path(key, f"{name}.zip")) as archive:
-                archive.extractall(folder)
-                if archive.comment == _listing(archive):
-                    folder.mkdir(exist_ok=True)
-                    return True
-        except Exception:  # a damaged zip file raises errors of many kinds
-            pass
+        # A damaged zip file raises errors of many kinds.
+        with suppress(Exception), zipfile.ZipFile(self._path(key, f"{name}.zip")) as archive:
+            # Not `extractall`, which would make a scratch folder again that was taken away.
+            folder.mkdir()
+            for member in archive.namelist():
+                with (
+                    archive.open(member) as source,
+                    (folder / Path(member).name).open("wb") as copy,
+                ):
+                    shutil.copyfileobj(source, copy)
+            if archive.comment == _listing(archive):
+                return True
         shutil.rmtree(folder, ignore_errors=True)
         return False
 
