@@ -16,6 +16,7 @@ class Exported:
         self._contents = {tuple(note.stem.split("-")[:2]) for note in self._notes}
         self._sizes = {size for size, _ in self._contents}
         self._signatures = dict(read_note(layout.exports_of_format_1) or {})
+        self.is_any = bool(self._notes or self._signatures)
         self._paths: set[str] | None = None
 
     def is_unchanged(self, real: Path) -> bool:

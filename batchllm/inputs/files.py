@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -76,6 +77,7 @@ def find_files(spec: Inputs) -> list[InputFile]:
     layout = OutputLayout(Path(spec.output).resolve()) if spec.output else None
     exported = Exported(layout) if layout else None
     files: dict[object, InputFile] = {}
+    real_path = cache(Path.resolve)
     for entry in spec.inputs:
         if entry.table is not None:
             files[id(entry)] = InputFile(Path(), entry.path, "table", entry, Path(entry.folder))
@@ -87,12 +89,14 @@ def find_files(spec: Inputs) -> list[InputFile]:
                 raise InputError(f"{path} is gone, or is a broken link. Restore it, or remove it.")
             if not layout or not exported or not path.is_file():
                 return path.is_file()
-            return not layout.hides(path.resolve(), pattern) and not _is_an_export(path, exported)
+            if layout.hides(real_path(path), pattern):
+                return False
+            return not (exported.is_any and _is_an_export(path, exported))
 
         paths, are_documents = _matches(entry, pattern, is_an_input)
         for path in paths:
             file = _described(path, entry, pattern, are_documents, spec.accumulate)
-            files.setdefault((path.resolve(), entry.sheet), file)
+            files.setdefault((real_path(path), entry.sheet), file)
         if not paths and not spec.accumulate:
             raise InputError(f"No input file matches {pattern}.{_similar(pattern)}")
     return list(files.values())

@@ -112,6 +112,13 @@ def test_where_ggml_keeps_the_arithmetic():
     assert plan(host, packable(4.6), ten_rows).workers[0].kernels  # a minute of ggml's time
 
 
+def test_a_few_long_rows_repay_our_kernels_and_a_few_short_ones_do_not():
+    small = replace(packable(0.13, "Q8_0", bits=8.5), kv_per_token=23_040)
+    shapes = (JobShape(8, 2900, 750, 24, 3100), JobShape(10, 200, 180, 24, 400))
+    found = [plan(with_features("AVX2", cores=(2,)), small, shape) for shape in shapes]
+    assert [bool(made.workers[0].kernels) for made in found] == [True, False]
+
+
 def test_packed_weights_are_counted_and_make_workers_wider():
     needs, host = packable(1.9), with_features("AVX512_VNNI", cores=(32,))
     ours, plain = plan(host, needs), plan(host, needs, kernels="ggml")

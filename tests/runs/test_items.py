@@ -5,6 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from semantic_text_splitter import TextSplitter
 from tiny_models import random_model
 
 import batchllm
@@ -42,6 +43,13 @@ def test_chunks_end_with_paragraphs_or_else_sentences():
     assert "".join(chunks(BOOK, 160)) == BOOK
     assert [chunk.strip() for chunk in chunks(BOOK, 100)] == BOOK.split("\n\n")
     assert [chunk.strip() for chunk in chunks(BOOK, 50)] == SENTENCES
+
+
+def test_a_long_text_is_cut_as_the_library_cuts_it_whole():
+    text = (BOOK + " é😀 " + "x" * 500) * 5
+    for size, overlap in ((100, 0), (160, 50)):
+        whole = TextSplitter(size, overlap=overlap, trim=False).chunks(text)
+        assert chunks(text, size, overlap) == [chunk for chunk in whole if chunk.strip()]
 
 
 def test_a_job_without_steps_has_a_row_for_each_item(project):
