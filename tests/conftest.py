@@ -4,6 +4,7 @@ import os
 import pytest
 from hypothesis import settings
 from project import MINILM, SMOL, Project
+from s3_server import s3  # noqa: F401
 from tiny_models import random_model
 
 import batchllm
