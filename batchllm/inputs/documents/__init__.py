@@ -1,0 +1,1 @@
+"""Documents to their readable text."""
