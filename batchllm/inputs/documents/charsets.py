@@ -31,6 +31,8 @@ def _charset(label: str | None) -> webencodings.Encoding | None:
         return None
     # Browsers read some labels as a larger set, such as Latin-1 as Windows-1252.
     charset = webencodings.lookup(label)
+    if charset and charset.name == "gbk":
+        return _python_charset("gb18030")  # one such set that webencodings leaves out
     if charset and charset.name != "replacement":
         return charset
     try:

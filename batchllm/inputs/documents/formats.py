@@ -36,7 +36,7 @@ class UnreadableError(ValueError):
 
 def extract(data: bytes, suffix: str, encoding: str) -> Extracted:
     """`encoding` is for HTML and mail that do not say what theirs is."""
-    if not data:
+    if not data or data.isspace():
         return Extracted("", [] if suffix == ".pdf" else None)
     module = import_module(f"{__package__}.{_MODULES[suffix]}")
     try:

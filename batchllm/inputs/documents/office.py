@@ -3,7 +3,6 @@
 from typing import Literal
 
 import office_oxide
-from selectolax.lexbor import LexborHTMLParser
 
 from batchllm.inputs.documents.formats import broken, encrypted
 
@@ -12,14 +11,9 @@ _COMPOUND_FILE = b"\xd0\xcf\x11\xe0"
 _ENCRYPTED_STREAM = "EncryptedPackage".encode("utf-16-le")
 
 
-def open_office(data: bytes, kind: Literal["docx", "pptx"]) -> office_oxide.Document:
+def office_html(data: bytes, kind: Literal["docx", "pptx"]) -> str:
     if data.startswith(_COMPOUND_FILE):
         raise encrypted() if _ENCRYPTED_STREAM in data else broken(f".{kind}")
-    return office_oxide.Document.from_bytes(data, kind)
-
-
-def as_html(document: office_oxide.Document) -> LexborHTMLParser:
-    page = LexborHTMLParser(document.to_html())
-    # Pictures' descriptions, which Office makes up and no reader sees.
-    page.strip_tags(["figcaption"])
-    return page
+    html = office_oxide.Document.from_bytes(data, kind).to_html()
+    # These hold pictures' descriptions, which Office makes up and does not show.
+    return html.replace("<figcaption>", "<figcaption hidden>")

@@ -9,24 +9,26 @@ import anydoc
 from selectolax.lexbor import LexborHTMLParser
 
 from batchllm.inputs.documents.formats import Extracted, UnreadableError
-from batchllm.inputs.documents.office import as_html, open_office
+from batchllm.inputs.documents.office import office_html
 from batchllm.inputs.documents.plain_text import plain_text
 
 _LIST_TYPES = {"lower_alpha": "a", "upper_alpha": "A", "lower_roman": "i", "upper_roman": "I"}
 
 
 def read(data: bytes, encoding: str) -> Extracted:
-    page = as_html(open_office(data, "docx"))
+    page = LexborHTMLParser(office_html(data, "docx"))
     try:
         document = anydoc.to_document(data, "docx")
     except anydoc.ResourceLimitError as error:
         raise UnreadableError("the file expands to too much. Split it into parts.") from error
-    if _has_form_fields(data):
-        return Extracted(plain_text(page.body))
-    body = plain_text(LexborHTMLParser(_Html(document).whole()).body)
     # Each section has its own, which are mostly the same.
     headers = dict.fromkeys(map(plain_text, page.css("header")))
     footers = dict.fromkeys(map(plain_text, page.css("footer")))
+    if _has_form_fields(data):
+        page.strip_tags(["header", "footer"])
+    else:
+        page = LexborHTMLParser(_Html(document).whole())
+    body = plain_text(page.body)
     return Extracted("\n\n".join(filter(None, [*headers, body, *footers])))
 
 
