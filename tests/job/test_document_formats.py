@@ -386,6 +386,8 @@ def test_mail_that_bends_the_rules_is_read():
     data = "To: a@, <<b\nDate: soon\nSubject: Grüße\n\nCafé".encode()
     assert text_of(data, ".eml") == "To: a@, <<b\nDate: soon\nSubject: Grüße\n\nCafé"
     assert text_of(b"Subject: a\n\nCaf\xe9", ".eml", "cp1252") == "Subject: a\n\nCafé"
+    unquoted = b"Content-Type: multipart/mixed; boundary=a=b\n\n--a=b\n\nPart\n--a=b--\n"
+    assert text_of(unquoted, ".eml") == "Part"
     wrapper = b"Content-Type: message/rfc822\nContent-Transfer-Encoding: base64\n\n"
     wrapped = wrapper + base64.encodebytes(bytes(mail("Inside")))
     assert text_of(wrapped, ".eml") == "Forwarded message:\n\nSubject: Grüße\n\nInside"
@@ -427,6 +429,8 @@ def test_unreadable_files_say_why_and_quote_nothing():
         (b"Subject: private\n\n\xe9", ".eml", "not UTF-8 text"),
         (b"<meta charset=utf-8>private \xe9", ".html", "not the UTF-8 that the file says"),
         ("<p>private".encode("utf-16-le"), ".html", "broken"),
+        (b"To: a\ndamaged\nContent-Type: text/html\n\n<p>private", ".eml", "broken"),
+        (b"Content-Type: multipart/mixed; boundary=a\n\n--b\nContent-Type: x/y", ".eml", "broken"),
         (b"private words", ".eml", "not a .eml file"),
     ]
     for suffix, data in files.items():

@@ -4,6 +4,7 @@ import base64
 import codecs
 import email
 import email.policy
+from email.errors import MissingHeaderBodySeparatorDefect, MultipartInvariantViolationDefect
 from email.headerregistry import HeaderRegistry
 from email.message import EmailMessage
 from pathlib import PurePath
@@ -14,9 +15,10 @@ from batchllm.inputs.documents.formats import SUFFIXES, Extracted, UnreadableErr
 from batchllm.inputs.documents.html import page_text
 
 _HEADERS = ("From", "To", "Cc", "Date", "Subject")
-# Decodes a header and no more. Parsed as addresses or dates, malformed ones would be lost.
+# Decodes a header and no more. Parsed strictly, odd addresses, dates and boundaries are lost.
 _AS_WRITTEN = email.policy.default.clone(header_factory=HeaderRegistry(use_default_map=False))
 _SEALED = ("multipart/encrypted", "application/pkcs7-mime", "application/x-pkcs7-mime")
+_DAMAGE = (MissingHeaderBodySeparatorDefect, MultipartInvariantViolationDefect)
 _TEXT_SUFFIXES = (".txt", ".md", ".csv")
 
 
@@ -29,7 +31,7 @@ def read(data: bytes, encoding: str) -> Extracted:
 
 def _parse(data: bytes) -> EmailMessage:
     data = data.removeprefix(codecs.BOM_UTF8).lstrip()
-    return email.message_from_bytes(data, policy=email.policy.default)
+    return email.message_from_bytes(data, policy=_AS_WRITTEN)
 
 
 def _paragraphs(*texts: str) -> str:
@@ -58,12 +60,20 @@ def _part_text(part: Any, encoding: str) -> str:
         if kind == "multipart/alternative":
             return _best_alternative(part.get_payload(), encoding)
         return _paragraphs(*(_part_text(child, encoding) for child in part.get_payload()))
-    if part.get_filename() or part.is_attachment():
+    if _has_lost_parts(part):
+        raise broken(".eml")
+    if part.get_filename() or part.get_content_disposition() == "attachment":
         return _attachment_text(part, encoding)
     # A multipart whose boundary is missing is one text.
     if kind in ("text/plain", "text/html", "text/enriched") or kind.startswith("multipart/"):
         return _body_text(part, encoding)
     return ""
+
+
+def _has_lost_parts(part: Any) -> bool:
+    """After a damaged header or boundary, the email package takes the raw rest for the body."""
+    is_damaged = any(isinstance(defect, _DAMAGE) for defect in part.defects)
+    return is_damaged and b"content-type:" in part.get_payload(decode=True).lower()
 
 
 def _forwarded(part: Any) -> EmailMessage:
