@@ -16,12 +16,19 @@ Row = dict[str, Any]
 
 class Image(NamedTuple):
     path: str
-    digest: str
+    digest: str  # the SHA-256 of the file
+    page: int | None = None  # from 0, if the file is a PDF
+
+    @property
+    def key(self) -> str:
+        """Equal for equal images. Sorted by it, a PDF's pages stay together and in order."""
+        return self.digest if self.page is None else f"{self.digest}#{self.page:06}"
 
     @property
     def name(self) -> str:
         """For messages. Bytes from a cell wait in a scratch file, whose path would help nobody."""
-        return "the cell's content" if self.path.endswith(self.digest[:32]) else self.path
+        file = "the cell's content" if self.path.endswith(self.digest[:32]) else self.path
+        return file if self.page is None else f"page {self.page + 1} of {file}"
 
 
 @dataclass

@@ -33,6 +33,15 @@ def decode(data: bytes, name: str) -> Image.Image:
         raise RowError("image", f"{name} is not a whole {kinds} image") from error
 
 
+def render(pdf: bytes, page: int, name: str) -> Image.Image:
+    from batchllm.inputs.documents.pdf import render_page
+
+    try:
+        return _opaque(render_page(pdf, page))
+    except ValueError as error:
+        raise RowError("image", f"{name} cannot be shown: {error}") from error
+
+
 def _upright(image: Image.Image) -> Image.Image:
     image.load()  # which turns a TIFF already
     # Pillow would write the other tags anew, and fail on those that cameras get wrong.

@@ -38,8 +38,9 @@ def check_columns(
                     named.append(name)
                     if name not in part.optional:
                         required.setdefault(name, (*at, key))
-        required |= dict.fromkeys(step.keys.images, (*at, "images"))
-        named += step.keys.images if step.prompt else [*step.keys.images, *OWN_PROMPT_COLUMNS[:2]]
+        required |= dict.fromkeys(step.image_columns, (*at, "images"))
+        named += step.image_columns
+        named += () if step.prompt else OWN_PROMPT_COLUMNS[:2]
     required |= dict.fromkeys(spec.keep or [], ("keep",))
     columns = list(dict.fromkeys([*named, *(spec.keep or [])]))
     needs_prompt = not all(step.prompt for step in steps) and not mistakes.touches("prompt")
@@ -61,6 +62,8 @@ def check_columns(
             if expression_for(close) != close and location[-1] not in ("images", "keep"):
                 advice += f" Write it as {expression_for(close)}."
             advice = " A step can read only the steps before it." if later else advice
+            if name == "item" and location[-1] == "images":
+                advice = " `images: item` needs an `each` that is just a column's name."
             mistakes.add(location, f"'{name}' is not a column of the inputs.{advice} {listed}")
     if found and needs_prompt and check_inputs and not set(found) & set(OWN_PROMPT_COLUMNS):
         mistakes.add(

@@ -9,7 +9,7 @@ from jinja2 import TemplateSyntaxError, Undefined, UndefinedError, nodes
 
 from batchllm.errors import RowError
 from batchllm.job.jinja import JINJA, bare_expression, parse
-from batchllm.job.templates import Parsed
+from batchllm.job.templates import Parsed, column_of_row
 from batchllm.records import Row
 
 MAX_ITEMS = 100_000  # of one row
@@ -23,6 +23,9 @@ class Each(Parsed):
         super().__init__(tree)
         _check_chunk_sizes(tree)
         self._template = JINJA.from_string(tree)
+        expression = next(tree.find_all(nodes.Assign)).node
+        # As in `each: pages` or `each: row["All pages"]`. It may also be an earlier step's name.
+        self.bare_name = self.variables[0] if _is_bare(expression) and self.variables else None
 
     def items(self, row: Row, answers: Row) -> list[Any]:
         try:
@@ -35,6 +38,10 @@ class Each(Parsed):
         if len(items) > MAX_ITEMS:
             raise RowError("template", f"`each` gave more than the limit of {MAX_ITEMS:,} items")
         return items
+
+
+def _is_bare(expression: nodes.Node) -> bool:
+    return isinstance(expression, nodes.Name) or column_of_row(expression) is not None
 
 
 def _as_list(value: Any) -> list[Any]:

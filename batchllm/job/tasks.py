@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
@@ -33,6 +34,18 @@ class Step:
     @property
     def answers_in_json(self) -> bool:
         return bool(self.constraint and self.constraint.kind == "json_schema")
+
+    @cached_property
+    def each_column(self) -> str | None:
+        """The column whose elements are the items, if `each` is just that."""
+        name = self.each.bare_name if self.each else None
+        return None if name in self.reads else name
+
+    @cached_property
+    def image_columns(self) -> list[str]:
+        """The row's columns that hold images. `images: item` stands for the column of `each`."""
+        listed = self.each_column
+        return [listed if listed and name == "item" else name for name in self.keys.images]
 
 
 @dataclass(frozen=True, eq=False)

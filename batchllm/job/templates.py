@@ -32,7 +32,7 @@ class Parsed:
         ]
         self.names = frozenset(undeclared - {"row"})  # columns or earlier steps
         # As in `row | tojson`, where no column is named.
-        named = sum(_column_of_row(node) is not None for node in tree.find_all(nodes.Expr))
+        named = sum(column_of_row(node) is not None for node in tree.find_all(nodes.Expr))
         self.reads_whole_row = sum(n.name == "row" for n in tree.find_all(nodes.Name)) > named
         # In the order in which they are used.
         self.variables = list(dict.fromkeys(_variables(tree, undeclared)))
@@ -50,7 +50,7 @@ class Parsed:
         return {"row": row, **self._functions, **present}
 
 
-def _column_of_row(node: Any) -> str | None:
+def column_of_row(node: Any) -> str | None:
     if not isinstance(getattr(node, "node", None), nodes.Name) or node.node.name != "row":
         return None
     if isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Const):
@@ -61,7 +61,7 @@ def _column_of_row(node: Any) -> str | None:
 def _variables(node: Any, undeclared: set[str]) -> Iterator[str]:
     if isinstance(node, nodes.Name) and node.name in undeclared - {"row"}:
         yield node.name
-    elif (column := _column_of_row(node)) is not None:
+    elif (column := column_of_row(node)) is not None:
         yield column
     for child in node.iter_child_nodes():
         yield from _variables(child, undeclared)

@@ -22,7 +22,7 @@ def _hash(text: str) -> bytes:
 class PrefixHasher:
     def __init__(self, folder: Path, job: Job) -> None:
         self._path, first = folder / _FILE, job.steps[0]
-        self._images, self._columns = first.keys.images, first.columns
+        self._images, self._columns = first.image_columns, first.columns
         self._reads_whole_row = job.reads_whole_rows
         self._all_columns = list(dict.fromkeys(name for step in job.steps for name in step.columns))
         self._path.touch()

@@ -160,7 +160,7 @@ class Renderer:
 
     def _add_request(self, batch: RowBatch, index: int, answers: Row) -> None:
         messages, spans, settings = self._messages(batch.rows[index], answers)
-        images = self._images(batch, index) if self._step.keys.images else ()
+        images = self._images(batch, index, answers) if self._step.keys.images else ()
         if not images and not _last_text(messages).strip():
             raise RowError("missing value", "the prompt is empty; use `when:` to skip such rows")
 
@@ -183,19 +183,24 @@ class Renderer:
         if spans is not None or images or settings:
             requests.extras[len(requests.hashes)] = Extras(spans, images, settings)
             for image in images:
-                digest.update(image.digest.encode())
+                digest.update(image.key.encode())
             if settings and settings.shaping() != self._task.settings.shaping():
                 digest.update(json.dumps(settings.shaping(), sort_keys=True).encode())
         requests.hashes.append(digest.digest()[:16])
         requests.tails.append(tail.decode())
         self._size += len(tail)
 
-    def _images(self, batch: RowBatch, index: int) -> tuple[Image, ...]:
+    def _images(self, batch: RowBatch, index: int, values: Row) -> tuple[Image, ...]:
         images: list[Image] = []
-        for column in self._step.keys.images:
+        for column in self._step.image_columns:
             found = batch.images[index].get(column, f"no value for '{column}'")
             if isinstance(found, str):
                 raise RowError("image", found)
+            if column == self._step.each_column:  # an item gets only its own
+                at = values["item_index"]
+                if at >= len(found):
+                    raise RowError("image", f"'{column}' has no image for this item")
+                found = [found[at]]
             images += found
         return tuple(images)
 

@@ -114,7 +114,7 @@ class RequestWriter:
         sparse |= {"item": batch.items, "row_values": batch.row_values, "values": batch.values}
         for at, extras in batch.extras.items():
             sparse["extras"][at] = pickle.dumps(extras)
-            sparse["images"][at] = "".join(image.digest for image in extras.images) or None
+            sparse["images"][at] = "".join(image.key for image in extras.images) or None
             if extras.settings:
                 random[at], max_tokens[at] = extras.settings.is_random, extras.settings.max_tokens
         for at, (kind[at], answer) in batch.settled.items():

@@ -34,13 +34,26 @@ class Picture:
 
     def stand_ins(self) -> list[int]:
         """Negative token ids that are equal for equal images, so that prefix sharing sees them."""
-        return [-1 - int(self.image.digest[:15], 16)] * self.cells
+        number = int.from_bytes(hashlib.sha256(self.image.key.encode()).digest()[:7])
+        return [-1 - number] * self.cells
 
 
 def _decoded(image: Image, data: bytes) -> Any:
-    from batchllm.engine.pictures import decode  # only jobs with images pay for Pillow's import
+    from batchllm.engine import pictures  # only jobs with images pay for Pillow's import
 
-    return decode(data, image.name)
+    if image.page is None:
+        return pictures.decode(data, image.name)
+    return pictures.render(data, image.page, image.name)
+
+
+def _read(image: Image) -> bytes:
+    try:
+        data = Path(image.path).read_bytes()
+    except OSError as error:
+        raise RowError("image", f"cannot read {image.path}: {error.strerror}") from error
+    if hashlib.sha256(data).hexdigest() != image.digest:
+        raise RowError("image", f"{image.path} changed during the run; run the job again")
+    return data
 
 
 class Projector:
@@ -70,6 +83,7 @@ class Projector:
             raise ModelError(f"{path} is not a projector for images. Check `mmproj`.")
         self._batch_tokens = batch_tokens
         self.open = lru_cache(maxsize=8)(self._open)
+        self._read_pdf = lru_cache(maxsize=1)(_read)  # its pages come one after another
 
     @property
     def needs_one_batch(self) -> bool:
@@ -94,12 +108,7 @@ class Projector:
             )
 
     def _open(self, image: Image) -> Picture:
-        try:
-            data = Path(image.path).read_bytes()
-        except OSError as error:
-            raise RowError("image", f"cannot read {image.path}: {error.strerror}") from error
-        if hashlib.sha256(data).hexdigest() != image.digest:
-            raise RowError("image", f"{image.path} changed during the run; run the job again")
+        data = _read(image) if image.page is None else self._read_pdf(image._replace(page=None))
         # Pixels take many times the file's size, so they are decoded again when their turn comes.
         return Picture(image, data, *self._count(_decoded(image, data).size))
 
