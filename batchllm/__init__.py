@@ -6,7 +6,7 @@ Each function takes a job: the path of a job file, or a dict with the same keys.
 # Heavy imports wait until a function needs them, so that `batchllm --help` starts at once.
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from batchllm.errors import (
     BatchllmError,
@@ -21,6 +21,8 @@ from batchllm.errors import (
 )
 
 if TYPE_CHECKING:
+    from os import PathLike
+
     import pyarrow as pa
 
     from batchllm.job.loading import JobSource
@@ -38,6 +40,7 @@ __all__ = [
     "SpecError",
     "StoppedError",
     "UnusableError",
+    "export",
     "plan",
     "results",
     "run",
@@ -103,3 +106,25 @@ def results(job: JobSource) -> pa.Table:
     with reading(load_job(job, check_models=False)) as workspace:
         joined = Results(workspace.select_all())
         return pa.concat_tables([joined.schema.empty_table(), *joined])
+
+
+def export(
+    job: JobSource,
+    file: str | PathLike[str],
+    *,
+    format: Literal["parquet", "jsonl", "csv", "xlsx", "openai"] | None = None,
+    wide: bool = False,
+    explode: str | None = None,
+    force: bool = False,
+) -> int:
+    """Write the results so far to a file or a URL, as `batchllm export` does.
+
+    Returns how many rows are still pending, and so were left out.
+    """
+    from os import fspath
+
+    from batchllm.job.loading import load_job
+    from batchllm.runner.exporting import export_results
+
+    loaded = load_job(job, check_models=False)
+    return export_results(loaded, fspath(file), format, wide, explode, force)

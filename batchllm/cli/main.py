@@ -130,19 +130,23 @@ def status(job: Path, as_json: bool, settings: Settings) -> None:
 
 @main.command()
 @options.job
-@click.argument("file", type=options.FILE)
-@click.option("--wide", is_flag=True, help="One row for each input row, and a column a model.")
+@click.argument("target", metavar="FILE", type=click.Path(dir_okay=False))
+@click.option(
+    "--wide",
+    is_flag=True,
+    help="One row for each input row, and a column a model. In CSV, also one a JSON field.",
+)
 @click.option("--explode", metavar="STEP", help="One row for each item of this step's `each`.")
 @click.option(
     "--format",
     "kind",
-    type=click.Choice(["parquet", "jsonl", "csv", "openai"]),
+    type=click.Choice(["parquet", "jsonl", "csv", "xlsx", "openai"]),
     help="Default: by FILE's extension. openai writes the Batch API's output lines.",
 )
 @options.force
 @options.settings
 def export(job: Path, settings: Settings, **others: Any) -> None:
-    """Write the results so far to a .parquet, .jsonl or .csv file."""
+    """Write the results so far to a .parquet, .jsonl, .csv or .xlsx file."""
     from batchllm.job.loading import load_job
     from batchllm.runner.exporting import export_results
 

@@ -4,8 +4,7 @@ import base64
 import csv
 import json
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
 from datetime import date, time
 from pathlib import Path
 from typing import Any
@@ -13,39 +12,12 @@ from typing import Any
 import pyarrow as pa
 
 from batchllm.arrow_rows import rows_of
-from batchllm.disk import is_a_url, replacing
-from batchllm.errors import UnusableError
-from batchllm.exported import Exported
-from batchllm.layout import OutputLayout
 from batchllm.records import Row
 from batchllm.store.parquet import write_parquet
 from batchllm.texts import as_text
 
-FORMATS = ("parquet", "jsonl", "csv")
 _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
-
-
-@contextmanager
-def exporting(path: Path, layout: OutputLayout, force: bool) -> Iterator[Path]:
-    """Yield a path to write. An existing file is replaced only if it is an untouched export."""
-    if is_a_url(path):
-        raise UnusableError(f"{path} is a URL. Name a local file.")
-    real, exported = path.resolve(), Exported(layout)
-    if OutputLayout(layout.output.resolve()).is_ours(real):
-        raise UnusableError(f"{path} belongs to the job's output. Choose another name.")
-    if real.exists() and not real.is_file():
-        raise UnusableError(f"{path} is not a regular file. Choose another name.")
-    is_ours = real.exists() and exported.was_written_to(real) and exported.is_unchanged(real)
-    if real.exists() and not force and not is_ours:
-        raise UnusableError(
-            f"{path} exists, and is not an unchanged export of this job. "
-            "Choose another name, or pass --force to replace it."
-        )
-    with replacing(real) as temporary:
-        yield temporary
-        with suppress(OSError):  # the output folder may be someone else's
-            exported.add(temporary, real)
 
 
 def write_export(path: Path, kind: str, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
@@ -78,9 +50,13 @@ def _scalar(value: Any) -> str:
     return value.isoformat() if isinstance(value, date | time) else str(value)
 
 
+def cell_text(value: Any) -> str:
+    return as_text(value, _scalar)
+
+
 def _cell(value: Any) -> str:
     if value is None:
         return ""
-    text = as_text(value, _scalar)
+    text = cell_text(value)
     # A spreadsheet would run it. After an apostrophe, it stays text.
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text

@@ -6,7 +6,9 @@ from pathlib import Path
 
 from batchllm.errors import UnusableError
 from batchllm.job.tasks import Job
-from batchllm.output.exports import FORMATS, exporting, write_export, write_json_lines
+from batchllm.output.destinations import to_file
+from batchllm.output.exports import write_export, write_json_lines
+from batchllm.output.fields import with_field_columns
 from batchllm.output.openai_output import output_lines
 from batchllm.output.results import Results
 from batchllm.output.wide import widen
@@ -14,14 +16,17 @@ from batchllm.pipeline.staging import Wanted
 from batchllm.pipeline.workspace import Workspace, reading
 from batchllm.runner.status import count_rows
 
+_FORMATS = ("parquet", "jsonl", "csv", "xlsx", "openai")
+
 
 def export_results(
-    job: Job, file: Path, kind: str | None, wide: bool, explode: str | None, force: bool
+    job: Job, target: str, kind: str | None, wide: bool, explode: str | None, force: bool
 ) -> int:
     """Returns how many rows are still pending, and so are not in the file."""
+    file = Path(target)
     kind = kind or file.suffix.lower().lstrip(".")
-    if kind not in (*FORMATS, "openai"):
-        raise UnusableError(f"End {file} in .parquet, .jsonl or .csv, or pass --format.")
+    if kind not in _FORMATS:
+        raise UnusableError(f"End {file} in .parquet, .jsonl, .csv or .xlsx, or pass --format.")
     if kind == "openai":
         if wide or job.spec.steps or job.spec.each:
             raise UnusableError(
@@ -39,11 +44,24 @@ def export_results(
         if kind == "openai":
             write_json_lines(temporary, output_lines(results, job.spec.raw))
         else:
-            write_export(temporary, kind, *(widen(results) if wide else (results.schema, results)))
+            _write_table(temporary, kind, results, wide, workspace.scratch)
         return count_rows(workspace).pending
+
+
+def _write_table(path: Path, kind: str, results: Results, wide: bool, scratch: Path) -> None:
+    schema, tables = widen(results) if wide else (results.schema, iter(results))
+    if kind == "xlsx":
+        from batchllm.output.workbook import write_workbook  # only it needs XlsxWriter
+
+        write_workbook(path, *with_field_columns(schema, tables, keep_objects=False), scratch)
+    elif kind == "csv" and wide:
+        # Programs read CSV too, and they find each model's whole answer under its name.
+        write_export(path, kind, *with_field_columns(schema, tables, keep_objects=True))
+    else:
+        write_export(path, kind, schema, tables)
 
 
 def writing(workspace: Workspace, file: Path, force: bool) -> AbstractContextManager[Path]:
     if any(file.resolve() == each.path.resolve() for each in workspace.snapshot.files):
         raise UnusableError(f"{file} is one of the job's inputs. Choose another name.")
-    return exporting(file, workspace.layout, force)
+    return to_file(file, workspace.layout, force)
