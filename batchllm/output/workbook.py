@@ -5,7 +5,9 @@ import math
 import pickle
 import re
 import tempfile
+import traceback
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from datetime import date
 from itertools import islice
 from pathlib import Path
@@ -26,6 +28,7 @@ log = logging.getLogger("batchllm")
 ROWS_A_SHEET = 1_048_575  # below the header
 MAX_COLUMNS = 16_384
 _LINE_HEIGHT, _MAX_LINES = 15, 8
+_ALIGNMENT = {"align": "left", "valign": "top", "text_wrap": True}
 _NOT_IN_XML = r"\x00-\x08\x0b-\x1f\ufffe\uffff"
 _TO_ESCAPE = re.compile(rf"[{_NOT_IN_XML}]|_(?=x[0-9A-Fa-f]{{4}}[_{_NOT_IN_XML}])")
 
@@ -55,10 +58,20 @@ def write_workbook(
             _write_header(book, sheet, header, min(ROWS_A_SHEET, count - first))
             _lay_out(book, sheet, columns, count)
             _write_rows(sheet, columns, islice(rows, ROWS_A_SHEET))
+    _close(book)
+
+
+def _close(book: Workbook) -> None:
     try:
         book.close()
     except FileCreateError as error:
-        raise error.args[0] from None  # the OSError, such as a full disk
+        cause: OSError = error.args[0]
+        # XlsxWriter leaves its archive open. On a full disk, that would print a traceback at exit.
+        for frame, _ in traceback.walk_tb(cause.__traceback__):
+            if archive := frame.f_locals.get("xlsx_file"):
+                with suppress(OSError):
+                    archive.close()
+        raise cause from None
 
 
 def _measure(columns: list[Column], tables: Iterable[pa.Table], waiting: IO[bytes]) -> int:
@@ -124,9 +137,8 @@ def _lay_out(book: Workbook, sheet: Worksheet, columns: list[Column], rows: int)
     """A cell takes its column's format."""
     place = 0
     for column in columns:
-        wraps = column.number_format == TEXT_FORMAT
-        style = {"num_format": column.number_format, "valign": "top", "text_wrap": wraps}
-        sheet.set_column(place, place + column.parts - 1, column.width, book.add_format(style))
+        style = book.add_format({"num_format": column.number_format, **_ALIGNMENT})
+        sheet.set_column(place, place + column.parts - 1, column.width, style)
         place += column.parts
     # Left to Excel, a row with a long text would fill the screen.
     lines = math.ceil(max(column.mean_lines(rows) for column in columns))

@@ -75,7 +75,9 @@ def _number_format(kind: pa.DataType) -> str:
         return "0"  # General would show twelve digits as 1.23457E+11
     if pa.types.is_decimal(kind) and kind.scale <= _MAX_DECIMAL_PLACES:
         return f"0.{'0' * kind.scale}" if kind.scale > 0 else "0"
-    if pa.types.is_floating(kind) or pa.types.is_boolean(kind):
+    if pa.types.is_boolean(kind):
+        return '"TRUE";"TRUE";"FALSE"'  # or else LibreOffice shows 1 and 0
+    if pa.types.is_floating(kind):
         return "General"
     if pa.types.is_date(kind):
         return "yyyy-mm-dd"

@@ -1,6 +1,7 @@
 """Workbooks are read back by two libraries, neither of which wrote them."""
 
 import csv
+import gc
 import json
 import os
 import stat
@@ -129,6 +130,14 @@ def test_what_no_sheet_can_hold_is_refused(tmp_path, monkeypatch):
     with pytest.raises(batchllm.UnusableError, match="3 columns"):
         written(tmp_path, {"text": ["a" * 70_000]})
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_a_full_disk_is_one_plain_error(tmp_path):
+    (tmp_path / "out.xlsx").symlink_to("/dev/full")
+    with pytest.raises(OSError, match="No space left"):
+        written(tmp_path, {"n": [1]})
+    gc.collect()
 
 
 def test_a_jobs_json_fields_become_columns(project, tiny):
