@@ -1,7 +1,11 @@
-"""The files that `export` and `report` wrote, known by content, so that none becomes an input."""
+"""The files that `export` and `report` wrote, known by content, so that none becomes an input.
+
+An object behind a URL is known by its version, as its content would take a download.
+"""
 
 import hashlib
 import os
+from functools import cached_property
 from pathlib import Path
 
 from batchllm.disk import read_note, signature, write_note
@@ -33,13 +37,34 @@ class Exported:
     def add(self, content: Path, real: Path) -> None:
         """Call it before the file takes its name, lest a kill leave it unknown."""
         place = self._relative(real)
-        name = f"{content.stat().st_size}-{_digest(content)}"
-        note = (
-            self._layout.exports
-            / f"{name}-{hashlib.sha256(os.fsencode(place)).hexdigest()[:8]}.json"
-        )
-        if not note.exists():
+        if not (note := self._note_for(content, place)).exists():
             write_note(note, {"path": place})
+
+    def is_object(self, url: str, version: str) -> bool:
+        """Whether this is an export, unchanged since its upload."""
+        return bool(version) and version in self._versions.get(_hashed(url), ())
+
+    def was_uploaded_to(self, url: str) -> bool:
+        return _hashed(url) in self._versions
+
+    def add_object(self, content: Path, url: str, version: str | None) -> None:
+        """Call it before the upload with no version, lest a kill leave it unknown, and after."""
+        note = self._note_for(content, url)
+        if version or not note.exists():
+            write_note(note, {"url": _hashed(url), "version": version})
+
+    @cached_property
+    def _versions(self) -> dict[str, set[str | None]]:
+        """By the URL's hash, as a URL may hold a secret."""
+        versions: dict[str, set[str | None]] = {}
+        for note in map(read_note, self._notes):
+            if note and "url" in note:
+                versions.setdefault(note["url"], set()).add(note["version"])
+        return versions
+
+    def _note_for(self, content: Path, place: str) -> Path:
+        name = f"{content.stat().st_size}-{_digest(content)}-{_hashed(place)[:8]}.json"
+        return self._layout.exports / name
 
     def migrate(self) -> None:
         for path in map(Path, self._signatures):
@@ -49,6 +74,10 @@ class Exported:
 
     def _relative(self, real: Path) -> str:
         return os.path.relpath(real, self._layout.output.resolve())
+
+
+def _hashed(place: str) -> str:
+    return hashlib.sha256(os.fsencode(place)).hexdigest()
 
 
 def _digest(path: Path) -> str:

@@ -146,7 +146,10 @@ def status(job: Path, as_json: bool, settings: Settings) -> None:
 @options.force
 @options.settings
 def export(job: Path, settings: Settings, **others: Any) -> None:
-    """Write the results so far to a .parquet, .jsonl, .csv or .xlsx file."""
+    """Write the results so far to a .parquet, .jsonl, .csv or .xlsx file.
+
+    FILE may be a URL that starts with s3://, gs:// or hf://datasets/.
+    """
     from batchllm.job.loading import load_job
     from batchllm.runner.exporting import export_results
 

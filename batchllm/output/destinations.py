@@ -4,16 +4,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from batchllm.disk import is_a_url, replacing
-from batchllm.errors import UnusableError
+from batchllm.disk import replacing
+from batchllm.errors import BatchllmError, UnusableError
 from batchllm.exported import Exported
+from batchllm.inputs import remote
 from batchllm.layout import OutputLayout
 
 
 @contextmanager
 def to_file(path: Path, layout: OutputLayout, force: bool) -> Iterator[Path]:
     """Yield a path to write, which takes the file's name if the block succeeds."""
-    if is_a_url(path):
+    if remote.is_url(path):
         raise UnusableError(f"{path} is a URL. Name a local file.")
     real, exported = path.resolve(), Exported(layout)
     if OutputLayout(layout.output.resolve()).is_ours(real):
@@ -27,6 +28,26 @@ def to_file(path: Path, layout: OutputLayout, force: bool) -> Iterator[Path]:
         yield temporary
         with suppress(OSError):  # the output folder may be someone else's
             exported.add(temporary, real)
+
+
+@contextmanager
+def to_url(url: str, layout: OutputLayout, force: bool, scratch: Path) -> Iterator[Path]:
+    """Yield a path to write, which is uploaded if the block succeeds."""
+    exported = Exported(layout)
+
+    def refuse_if_taken() -> None:
+        version = None if force else remote.version_of(url)
+        if version is not None and not exported.is_object(url, version):
+            raise _not_ours(remote.shown(url))
+
+    refuse_if_taken()
+    yield (temporary := scratch / "export")
+    refuse_if_taken()  # writing may have taken hours
+    with suppress(OSError):  # the output folder may be someone else's
+        exported.add_object(temporary, url, None)
+    remote.upload(temporary, url)
+    with suppress(OSError, BatchllmError):  # and credentials may be only for writing
+        exported.add_object(temporary, url, remote.version_of(url))
 
 
 def _not_ours(name: str) -> UnusableError:

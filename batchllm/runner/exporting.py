@@ -5,8 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from batchllm.errors import UnusableError
+from batchllm.inputs import remote
 from batchllm.job.tasks import Job
-from batchllm.output.destinations import to_file
+from batchllm.output.destinations import to_file, to_url
 from batchllm.output.exports import write_export, write_json_lines
 from batchllm.output.fields import with_field_columns
 from batchllm.output.openai_output import output_lines
@@ -23,10 +24,10 @@ def export_results(
     job: Job, target: str, kind: str | None, wide: bool, explode: str | None, force: bool
 ) -> int:
     """Returns how many rows are still pending, and so are not in the file."""
-    file = Path(target)
-    kind = kind or file.suffix.lower().lstrip(".")
+    name = _checked_url(target) if remote.is_url(target) else target
+    kind = kind or Path(name).suffix.lower().lstrip(".")
     if kind not in _FORMATS:
-        raise UnusableError(f"End {file} in .parquet, .jsonl, .csv or .xlsx, or pass --format.")
+        raise UnusableError(f"End {name} in .parquet, .jsonl, .csv or .xlsx, or pass --format.")
     if kind == "openai":
         if wide or job.spec.steps or job.spec.each:
             raise UnusableError(
@@ -39,7 +40,10 @@ def export_results(
         these = f"These have: {', '.join(listed)}." if listed else "This job has none."
         raise UnusableError(f"--explode: '{explode}' is not a step with `each`. {these}")
     wanted = Wanted(all_items=explode is not None)
-    with reading(job, wanted=wanted) as workspace, writing(workspace, file, force) as temporary:
+    with (
+        reading(job, wanted=wanted) as workspace,
+        _destination(workspace, target, force) as temporary,
+    ):
         results = Results(workspace.select_all(), explode)
         if kind == "openai":
             write_json_lines(temporary, output_lines(results, job.spec.raw))
@@ -59,6 +63,24 @@ def _write_table(path: Path, kind: str, results: Results, wide: bool, scratch: P
         write_export(path, kind, *with_field_columns(schema, tables, keep_objects=True))
     else:
         write_export(path, kind, schema, tables)
+
+
+def _checked_url(url: str) -> str:
+    name = remote.shown(url)
+    if remote.is_http(remote.checked(url)):
+        raise UnusableError(f"Cannot write to {name}. Name an s3://, gs:// or hf:// URL.")
+    _bucket, _, key = name.partition("://")[2].partition("/")
+    if not key or key.endswith("/"):
+        raise UnusableError(f"{name} is a folder. Add a file's name.")
+    return name
+
+
+def _destination(workspace: Workspace, target: str, force: bool) -> AbstractContextManager[Path]:
+    if not remote.is_url(target):
+        return writing(workspace, Path(target), force)
+    if any(target == each.name for each in workspace.snapshot.files):
+        raise UnusableError(f"{target} is one of the job's inputs. Choose another name.")
+    return to_url(target, workspace.layout, force, workspace.scratch)
 
 
 def writing(workspace: Workspace, file: Path, force: bool) -> AbstractContextManager[Path]:

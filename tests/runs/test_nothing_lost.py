@@ -296,9 +296,8 @@ def test_slurm_options_add_to_the_gpu_request(project):
 
 def test_a_url_is_no_output(project):
     project.write(prompts(1))
-    assert (
-        "is a URL" in project.cli("export", "s3://bucket/x.csv", code=2, cwd=project.folder).stderr
-    )
+    refused = project.cli("report", "s3://bucket/x.html", code=2, cwd=project.folder)
+    assert "is a URL" in refused.stderr
     assert "is a URL" in project.set(output="s3://bucket/x").cli(code=2).stderr
     assert not (project.folder / "s3:").exists()
 
