@@ -5,7 +5,6 @@ import hashlib
 import json
 import logging
 import os
-import re
 import secrets
 import shutil
 import zlib
@@ -124,11 +123,6 @@ def read_note(path: Path, kind: type = dict) -> Any:
         return None
     log.info(f"{path} is damaged, and is ignored.")
     return None
-
-
-def is_a_url(path: str | Path) -> bool:
-    """Also after pathlib has taken one of its two slashes."""
-    return bool(re.match(r"[A-Za-z][\w+]+:/", str(path)))
 
 
 def signature(path: Path) -> list[int]:

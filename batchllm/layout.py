@@ -1,12 +1,20 @@
-"""Every path in an output folder."""
+"""Every path in an output folder, and the folder that all of a user's jobs share."""
 
 import hashlib
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
+from platformdirs import user_cache_path
+
 from batchllm.records import Shard
+
+
+def cache_folder() -> Path:
+    chosen = os.environ.get("BATCHLLM_CACHE")
+    return Path(chosen).expanduser().absolute() if chosen else user_cache_path("batchllm")
 
 
 class ResultsFile(NamedTuple):
@@ -50,6 +58,10 @@ class OutputLayout:
     @property
     def staged(self) -> Path:
         return self.state / "staged"
+
+    @property
+    def documents(self) -> Path:
+        return self.state / "documents"
 
     @property
     def one_file(self) -> ResultsFile:

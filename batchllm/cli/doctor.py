@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from batchllm.errors import BatchllmError
 from batchllm.job.spec import Resources
-from batchllm.models.cache import cache_folder
+from batchllm.layout import cache_folder
 from batchllm.planning import machine as facts
 from batchllm.planning.machine import Machine
 from batchllm.runner.task_groups import survey

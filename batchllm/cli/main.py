@@ -55,11 +55,11 @@ def _print(lines: Iterable[str]) -> None:
 
 
 @main.command()
-@click.argument("input_file", metavar="INPUT", type=click.Path(path_type=Path))
+@click.argument("input_file", metavar="INPUT")
 @click.option("--model", metavar="SOURCE", help="Default: one that suits this machine.")
 @click.option("--encoding", metavar="NAME", help="The input's, if it is not UTF-8.")
 @click.option("-o", "--job-file", type=options.FILE, default="job.yaml", show_default=True)
-def init(input_file: Path, model: str | None, encoding: str | None, job_file: Path) -> None:
+def init(input_file: str, model: str | None, encoding: str | None, job_file: Path) -> None:
     """Write a commented job file for an input file."""
     from batchllm.cli.starter import write_starter
 

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from batchllm.disk import replacing
 from batchllm.errors import InputError, UnusableError
-from batchllm.inputs.files import find_files
+from batchllm.inputs.finding import find_files
 from batchllm.inputs.reading import read_batches
+from batchllm.inputs.remote import is_url, shown
 from batchllm.inputs.text import EncodingError
 from batchllm.job import openai_lines
 from batchllm.job.jinja import expression_for
@@ -30,9 +31,7 @@ def choose_model(threads: int, ram: int, vram: int) -> tuple[str, str]:
     return "hf:HuggingFaceTB/SmolLM2-360M-Instruct:Q8_0", "small, as this machine is; 0.7 GB"
 
 
-def write_starter(
-    input_file: Path, job_file: Path, model: str | None, encoding: str | None
-) -> None:
+def write_starter(input_file: str, job_file: Path, model: str | None, encoding: str | None) -> None:
     if job_file.exists():
         raise UnusableError(f"{job_file} exists. Choose another name with -o.")
     mistakes = Mistakes({"inputs": {"path": input_file, "encoding": encoding}}, "init")
@@ -44,7 +43,7 @@ def write_starter(
         raise InputError(f"{error} For `init`, that is --encoding cp1252.") from error
     if not first or not any(first.rows):
         problem = f" {first.problem(0, quoting=True)}" if first and 0 in first.malformed else ""
-        raise InputError(f"{input_file} has no rows to make a job from.{problem}")
+        raise InputError(f"{shown(input_file)} has no rows to make a job from.{problem}")
     folder, why = job_file.absolute().parent, "as asked"
     if not model:
         gpus = visible_gpus(Build("", (), frozenset()), nvidia_cards())
@@ -52,7 +51,8 @@ def write_starter(
         model, why = choose_model(read_cpu().threads, read_ram().free, vram)
     elif not model.startswith(("hf:", "ollama:")) and not os.path.isabs(model):
         model = os.path.relpath(model, folder)
-    path = str(input_file) if input_file.is_absolute() else os.path.relpath(input_file, folder)
+    is_absolute = os.path.isabs(input_file) or is_url(input_file)
+    path = input_file if is_absolute else os.path.relpath(input_file, folder)
     inputs = (
         f"{{path: {_quoted(path)}, encoding: {_quoted(encoding)}}}" if encoding else _quoted(path)
     )
@@ -85,7 +85,7 @@ def _prompt_lines(rows: list[Row]) -> list[str]:
     def text_length(name: str) -> int:
         return sum(len(value) for row in rows if isinstance(value := row.get(name), str))
 
-    variable = expression_for(max(columns, key=text_length))
+    variable = expression_for(max(columns, key=lambda name: (text_length(name), name == "text")))
     return [
         listed,
         "system: Summarise the text in one sentence.",

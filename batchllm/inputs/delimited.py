@@ -87,7 +87,8 @@ class _Feed:
 
 def _is_being_delivered(file: InputFile) -> bool:
     """Then an open quote starts a cell of several lines, which must not be kept as rows."""
-    return file.is_in_an_inbox and time.time() - file.path.stat().st_mtime < _DELIVERY_SECONDS
+    is_in_place = file.is_in_an_inbox and not file.remote  # an object appears whole
+    return is_in_place and time.time() - file.changed_at() < _DELIVERY_SECONDS
 
 
 def _rows(

@@ -2,11 +2,14 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import IO, NamedTuple
 from urllib.parse import unquote
 
 from batchllm.errors import InputError
+from batchllm.inputs.documents.formats import SUFFIXES
+from batchllm.inputs.files import InputOptions
 from batchllm.records import Row
 
 COMPRESSION = {".gz": "gzip", ".zst": "zstd"}
@@ -18,56 +21,86 @@ _FORMATS = {
     ".json": "json",
     ".csv": "csv",
     ".txt": "text",
+    **dict.fromkeys((*SUFFIXES, ".md", ".markdown"), "documents"),
 }
-# What Spark and its like leave beside the data, and Office beside each open file.
-_MARKER = re.compile(r"_SUCCESS|_(common_)?metadata|_(started|committed)_.*|.*\.crc|~\$.*")
+# What Spark and its like leave beside the data, and Windows and Office beside documents.
+_MARKER = re.compile(
+    r"_SUCCESS|_(common_)?metadata|_(started|committed)_.*|.*\.crc|.*_\$folder\$|~\$.*"
+    r"|Thumbs\.db|desktop\.ini"
+)
 _ABOUT_THE_DATA = re.compile(
     r"(readme|licen[sc]e|citation|dataset_infos?|state|metadata)(\.\w+)?", re.IGNORECASE
 )
 
 
+class Found(NamedTuple):
+    """What an entry of `inputs` matches."""
+
+    name: str
+    paths: list[Path]
+    is_a_folder: bool
+    is_a_delta_table: bool
+
+
+def suffix_of(path: Path) -> str:
+    """That of the content, if the file is compressed."""
+    stem, suffix = os.path.splitext(path.name.lower())
+    return os.path.splitext(stem)[1] if suffix in COMPRESSION else suffix
+
+
 def format_of(path: Path) -> str:
-    plain = path.with_suffix("") if path.suffix.lower() in COMPRESSION else path
-    return _FORMATS.get(plain.suffix.lower(), "")
+    return _FORMATS.get(suffix_of(path), "")
 
 
 def is_a_marker(path: Path) -> bool:
-    return bool(_MARKER.fullmatch(path.name)) or "_temporary" in path.parts
+    return (
+        bool(_MARKER.fullmatch(path.name))
+        or "/_temporary/" in str(path)
+        or "/__MACOSX/" in str(path)
+    )
 
 
-def sort_out(folder: Path, paths: list[Path], named_format: str | None) -> tuple[list[Path], bool]:
-    """Those of a folder's files that are to be read, and whether they are documents."""
-    first_json = next((path for path in paths if format_of(path) == "json"), None)
-    json_is_data = bool(first_json and has_json_lines(first_json))
+def sort_out(
+    found: Found, entry: InputOptions, is_json_lines: Callable[[Path], bool]
+) -> dict[Path, str]:
+    """The files that are to be read, with their formats. An unknown one is empty."""
+    formats = {path: format_of(path) for path in found.paths}
+    if entry.wants_text and not found.is_a_folder:
+        formats = {path: "documents" if f == "text" else f for path, f in formats.items()}
+    if not found.is_a_folder and (entry.format or "documents" not in formats.values()):
+        return {path: entry.format or kind for path, kind in formats.items()}
+    first_json = next((path for path, kind in formats.items() if kind == "json"), None)
+    json_is_data = bool(first_json and is_json_lines(first_json))
 
     def holds_rows(path: Path) -> bool:
         """A JSON or text file is more often a document, unless Spark has named it."""
-        kind = format_of(path)
+        kind = formats[path]
         if kind in ("json", "text"):
             return bool(re.match(r"part-\d", path.name)) or (kind == "json" and json_is_data)
-        return bool(kind)
+        return kind not in ("", "documents")
 
-    content = [p for p in paths if holds_rows(p) or not _ABOUT_THE_DATA.fullmatch(p.name)]
-    data = next(filter(holds_rows, content), None)
-    if named_format == "documents" or not (named_format or data):
-        return paths, True
-    if (folder / "_delta_log").is_dir():
+    data = next(filter(holds_rows, formats), None)
+    if entry.format == "documents" or not (entry.format or data):
+        return dict.fromkeys(formats, "documents")
+    if found.is_a_delta_table:
         raise InputError(
-            f"{folder} is a Delta table, whose files also hold deleted rows. Save it as Parquet."
+            f"{found.name} is a Delta table, whose files also hold deleted rows. "
+            "Save it as Parquet."
         )
+    content = [p for p in formats if holds_rows(p) or not _ABOUT_THE_DATA.fullmatch(p.name)]
     others = (path for path in content if not holds_rows(path))
-    if data and not named_format and (other := next(others, None)):
+    if data and not entry.format and (other := next(others, None)):
         raise InputError(
-            f"{folder} holds both data ({data.name}) and other files ({other.name}). Name the "
+            f"{found.name} holds both data ({data.name}) and other files ({other.name}). Name the "
             f"data with a glob, such as **/*{data.suffix}, or set `format: documents` to make each "
             "file one row."
         )
-    return content, False
+    return {path: entry.format or formats[path] for path in content}
 
 
-def has_json_lines(path: Path) -> bool:
+def has_json_lines(open_file: Callable[[], IO[bytes]]) -> bool:
     try:
-        with path.open("rb") as file:
+        with open_file() as file:
             return bool(re.match(rb"(\xef\xbb\xbf)?\{.*\}\r?\n\{", file.read(1 << 20)))
     except OSError:  # its reader will say why
         return False

@@ -22,7 +22,7 @@ def can_be_cut_at_lines(file: InputFile) -> bool:
     if file.path.suffix.lower() in COMPRESSION or file.options.encoding != "utf-8":
         return False
     if file.format != "text":
-        return file.format in ("jsonl", "json") and has_json_lines(file.path)
+        return file.format in ("jsonl", "json") and has_json_lines(file.open)
     with file.path.open("rb") as stream:
         return stream.read(2) not in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 

@@ -9,6 +9,7 @@ import pyarrow as pa
 from batchllm.arrow_rows import longest_entries, parquet_tables, rows_of
 from batchllm.errors import InputChangedError, InputError
 from batchllm.inputs.delimited import read_delimited
+from batchllm.inputs.documents.rows import read_columns
 from batchllm.inputs.files import InputFile
 from batchllm.inputs.folders import COMPRESSION
 from batchllm.inputs.headers import Spellings, column_names
@@ -19,7 +20,6 @@ from batchllm.inputs.text import (
     UnfinishedError,
     Unterminated,
     open_bytes,
-    read_document,
     read_prompts,
 )
 from batchllm.inputs.workbooks import read_workbook
@@ -28,33 +28,34 @@ from batchllm.records import RowBatch
 BATCH_ROWS = 20_000
 BATCH_CHARACTERS = 8 << 20
 BATCH_CELLS = 1 << 20  # empty ones take memory too
-_READERS: dict[str, Callable[[InputFile, list[str]], Iterator[Record]]] = {
+Reader = Callable[[InputFile, list[str]], Iterator[Record]]
+_READERS: dict[str, Reader] = {
     "jsonl": read_json,
     "json": read_json,
     "csv": read_delimited,
     "tsv": read_delimited,
     "xlsx": read_workbook,
     "text": read_prompts,
-    "documents": read_document,
 }
 
 
 def read_batches(
-    files: list[InputFile],
+    files: Iterable[InputFile],
     wanted: list[str],
     note: Callable[[str], None] = lambda _: None,
     first_size: int = BATCH_ROWS,
     size: int = BATCH_ROWS,
     earlier: Iterable[str] = (),
+    read_document: Reader = read_columns,
 ) -> Iterator[RowBatch]:
     """`wanted` are the columns that the job names; they help to find and spell a header.
 
     Other columns are spelled as in `earlier`, or else as where they come first.
     """
-    spellings = Spellings(wanted, earlier)
-    for untyped, group in groupby(files, lambda file: file.format in _READERS):
+    spellings, readers = Spellings(wanted, earlier), _READERS | {"documents": read_document}
+    for untyped, group in groupby(files, lambda file: file.format in readers):
         if untyped:
-            batches = _gathered(group, wanted, note, min(first_size, size), size)
+            batches = _gathered(group, readers, wanted, note, min(first_size, size), size)
             yield from map(spellings.apply, batches)
         else:
             for file in group:
@@ -80,6 +81,7 @@ def _reading(file: InputFile, note: Callable[[str], None]) -> Iterator[None]:
 
 def _gathered(
     files: Iterator[InputFile],
+    readers: dict[str, Reader],
     wanted: list[str],
     note: Callable[[str], None],
     limit: int,
@@ -89,7 +91,7 @@ def _gathered(
     columns: set[str] = set()
     for file in files:
         with _reading(file, note):
-            for line, row, length in _READERS[file.format](file, wanted):
+            for line, row, length in readers[file.format](file, wanted):
                 if isinstance(row, Malformed):
                     batch.malformed[len(batch.rows)] = row.problem
                     batch.excerpts[len(batch.rows)] = row.excerpt

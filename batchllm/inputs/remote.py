@@ -36,7 +36,7 @@ def is_http(url: str) -> bool:
 
 
 def shown(url: str) -> str:
-    """Without a login, and without a query, which may be a signature."""
+    """Without a login, and without a query, which may be a signature. A path stays as it is."""
     url = _LOGIN.sub("", url, count=1)
     return re.split(r"[?#]", url)[0] if is_http(url) else url
 
@@ -67,12 +67,15 @@ def _file_system(scheme: str, _variables: tuple[tuple[str, str], ...]) -> Any:
     for name in ("fsspec", "s3fs", "gcsfs"):  # they would print their errors, with whole URLs
         logging.getLogger(name).addHandler(logging.NullHandler())
     try:
-        return fsspec.filesystem(scheme, skip_instance_cache=True, **_options(scheme))
+        store = fsspec.filesystem(scheme, skip_instance_cache=True, **_options(scheme))
     except ImportError:
         raise InputError(
             f"{scheme}:// needs an extra. In batchllm's folder, run: "
             f"pip install '.[{_EXTRAS[scheme]}]'"
         ) from None
+    if scheme == "s3":
+        store.retries = 1  # botocore retries below it, and `call` above it
+    return store
 
 
 def _options(scheme: str) -> dict[str, Any]:
@@ -118,10 +121,11 @@ def call(url: str, doing: str, action: Callable[[Any], T]) -> T:
 
 
 def _status(error: BaseException) -> int | None:
-    response = getattr(error, "response", None)
-    codes = [getattr(error, "status", None), getattr(error, "code", None)]
-    codes.append(getattr(response, "status_code", None))
-    return next((code for code in codes if isinstance(code, int) and code >= 400), None)
+    """The HTTP status, as aiohttp, the hub's client or gcsfs has it."""
+    code = getattr(error, "status", None)
+    code = code or getattr(getattr(error, "response", None), "status_code", None)
+    code = code or getattr(error, "code", None)
+    return code if isinstance(code, int) and code >= 400 else None
 
 
 def _may_pass(error: BaseException) -> bool:

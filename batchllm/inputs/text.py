@@ -2,7 +2,6 @@
 
 import codecs
 import io
-import os
 import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -13,12 +12,12 @@ import webencodings
 from batchllm.errors import InputError
 from batchllm.inputs.files import InputFile
 from batchllm.inputs.folders import COMPRESSION
+from batchllm.inputs.remote import shown
 from batchllm.records import Row
 
 MAX_ROW_CHARACTERS = 16 << 20
 TOO_LARGE = f"the row is larger than the limit of {MAX_ROW_CHARACTERS >> 20} Mi characters"
 _CHUNK = 1 << 18
-_NOT_PLAIN_TEXT = (".pdf", ".doc", ".docx", ".odt", ".ppt", ".pptx", ".epub")
 
 
 class Malformed(NamedTuple):
@@ -52,7 +51,7 @@ class UnfinishedError(Exception):
 
 def open_bytes(file: InputFile) -> Any:
     compression = COMPRESSION.get(file.path.suffix.lower())
-    stream = file.path.open("rb")
+    stream = file.open()
     return pa.CompressedInputStream(stream, compression) if compression else stream
 
 
@@ -88,7 +87,7 @@ def read_chunks(file: InputFile) -> Iterator[str]:
 def _not_text(file: InputFile, line: int, encoding: str) -> EncodingError:
     return EncodingError(
         f"{file.name}:{line}: this is not {encoding.upper()} text. Save it as UTF-8, or name its "
-        f"encoding, as in `inputs: {{path: '{file.options.path}', encoding: cp1252}}` "
+        f"encoding, as in `inputs: {{path: '{shown(file.options.path)}', encoding: cp1252}}` "
         "(for Excel on Windows; utf-16-le is another common one)."
     )
 
@@ -116,20 +115,15 @@ def read_prompts(file: InputFile, wanted: list[str]) -> Iterator[Record]:
             yield number, row_of({"prompt": line.removesuffix("\n")}, line), len(line)
 
 
-def read_document(file: InputFile, wanted: list[str]) -> Iterator[Record]:
-    path = os.fsencode(os.path.relpath(file.path, file.folder)).decode(errors="backslashreplace")
-    text, suffix = "", file.path.suffix.lower()
+def read_whole(file: InputFile) -> str:
+    """Raises ValueError, with what is wrong with it."""
+    text = ""
     try:
-        if suffix in _NOT_PLAIN_TEXT:
-            raise InputError(f"{suffix} files are not read; save their text as .txt files")
         for chunk in read_chunks(file):
             text += chunk
             if len(text) > MAX_ROW_CHARACTERS:
-                raise InputError(TOO_LARGE)
-    except (InputError, UnfinishedError) as error:
-        # A folder of images has no text, and needs none.
+                raise ValueError(TOO_LARGE)
+    except (EncodingError, UnfinishedError) as error:
         cause = error if isinstance(error, InputError) else _not_text(file, error.line, "UTF-8")
-        row = {"path": path, "text": None}
-        yield 1, Malformed(str(cause).split(": ", 1)[-1], row) if "text" in wanted else row, 0
-    else:
-        yield 1, {"path": path, "text": text}, len(text)
+        raise ValueError(str(cause).removeprefix(file.name).partition(": ")[2]) from error
+    return text

@@ -12,6 +12,7 @@ from batchllm.errors import InputError, did_you_mean
 from batchllm.inputs.files import InputFile
 from batchllm.inputs.headers import SEARCHED_ROWS, Header, column_names, filled, find_header
 from batchllm.inputs.number_formats import plain
+from batchllm.inputs.remote import shown as shown_url
 from batchllm.inputs.shown_cells import shown_numbers
 from batchllm.inputs.surveys import without_survey_headers
 from batchllm.inputs.text import Record, open_bytes
@@ -82,7 +83,8 @@ def _choose_sheet(workbook: Any, file: InputFile, wanted: list[str]) -> tuple[An
     if len(best) > 1 and most:
         raise InputError(
             f"{file.name}: the sheets {best} all have the job's columns. Choose, as in "
-            f"`inputs: {{path: '{file.options.path}', sheet: '{best[0]}'}}`, once for each."
+            f"`inputs: {{path: '{shown_url(file.options.path)}', sheet: '{best[0]}'}}`, "
+            "once for each."
         )
     return found[best[0]] if best else None
 

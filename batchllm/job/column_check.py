@@ -3,26 +3,21 @@
 import re
 from dataclasses import replace
 
-from batchllm.errors import InputChangedError, InputError, did_you_mean
-from batchllm.inputs.files import find_files
+from batchllm.errors import InputError, did_you_mean
 from batchllm.inputs.headers import folded
-from batchllm.inputs.reading import read_batches
-from batchllm.job import openai_lines
+from batchllm.job.column_search import ColumnSearch
 from batchllm.job.conditions import ANSWER_VARIABLES
 from batchllm.job.items import ITEM_VARIABLES
 from batchllm.job.jinja import expression_for
 from batchllm.job.mistakes import Location, Mistakes
 from batchllm.job.spec import Spec
 from batchllm.job.tasks import Step
-from batchllm.records import Row
-from batchllm.task_kinds import task_for
 
 OWN_PROMPT_COLUMNS = ("messages", "prompt", "body")
-_FIRST_ROWS = 50
 
 
 def check_columns(
-    spec: Spec, steps: list[Step], mistakes: Mistakes, check_inputs: bool
+    spec: Spec, steps: list[Step], mistakes: Mistakes, check_inputs: bool, shard: int
 ) -> tuple[list[Step], list[str], list[str]]:
     """The steps, with the task that the input asks for; the columns they name; and those found."""
     required: dict[str, Location] = {}
@@ -44,8 +39,13 @@ def check_columns(
     required |= dict.fromkeys(spec.keep or [], ("keep",))
     columns = list(dict.fromkeys([*named, *(spec.keep or [])]))
     needs_prompt = not all(step.prompt for step in steps) and not mistakes.touches("prompt")
+    if "text" in required and "prompt" not in columns:
+        for entry in spec.inputs:
+            entry.wants_text = True
+    search = ColumnSearch(columns, sorted(required), OWN_PROMPT_COLUMNS * needs_prompt)
     try:
-        found, first_row = _columns_found(spec, columns, set(required), needs_prompt)
+        # Such a template sees how the first file spells its columns.
+        found, task = search.in_inputs(spec, 0 if any(s.reads_whole_rows for s in steps) else shard)
     except InputError as error:
         if check_inputs and not mistakes.found:
             raise
@@ -72,7 +72,6 @@ def check_columns(
             f"`prompt: '{{{{ {expression_for(found[-1][:40])} }}}}'`. {listed}",
         )
     _check_braces(steps, found, mistakes)
-    task = openai_lines.is_line(first_row) and task_for(openai_lines.endpoint(first_row))
     if task and needs_prompt and not spec.steps and "task" not in spec.model_fields_set:
         steps = [replace(steps[0], keys=steps[0].keys.model_copy(update={"task": task}))]
     return steps, columns, found
@@ -89,22 +88,3 @@ def _check_braces(steps: list[Step], found: list[str], mistakes: Mistakes) -> No
                     ("steps", index, "prompt") if step.name else ("prompt",),
                     f"a column needs double braces, as in {{{{ {expression_for(name)} }}}}.",
                 )
-
-
-def _columns_found(
-    spec: Spec, columns: list[str], required: set[str], needs_prompt: bool
-) -> tuple[list[str], Row]:
-    """Reads on only while a column is missing: a later row or file may still have it."""
-    found: dict[str, None] = {}
-    first_row: Row = {}
-    try:
-        for batch in read_batches(find_files(spec), columns, first_size=_FIRST_ROWS):
-            for row in batch.rows:
-                first_row = first_row or row
-                found |= dict.fromkeys(row)
-            has_prompt = not needs_prompt or any(name in found for name in OWN_PROMPT_COLUMNS)
-            if found and has_prompt and required <= found.keys():
-                break
-    except InputChangedError:  # the next listing will not have it
-        return _columns_found(spec, columns, required, needs_prompt)
-    return list(found), first_row

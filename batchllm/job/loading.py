@@ -45,6 +45,7 @@ def load_job(
     settings: Iterable[str] = (),
     check_inputs: bool = True,
     check_models: bool = True,
+    shard: int = 0,
 ) -> Job:
     path = None if isinstance(source, Mapping) else Path(source)
     problems: list[str] = []
@@ -57,7 +58,7 @@ def load_job(
 
     steps = _steps(spec, mistakes)
     if spec.inputs and not mistakes.touches("steps"):
-        steps, columns, found = check_columns(spec, steps, mistakes, check_inputs)
+        steps, columns, found = check_columns(spec, steps, mistakes, check_inputs, shard)
     else:
         columns, found = [], []
     tasks = _tasks(spec, steps, mistakes)

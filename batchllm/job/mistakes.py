@@ -34,6 +34,7 @@ _ELSEWHERE = {
     **dict.fromkeys(("enable_thinking", "think", "reasoning", "thinking_budget"), "thinking"),
     **{key: f"resources: {{{key}: ...}}" for key in spec.Resources.model_fields},
 }
+_INTERNAL = ("folder", "files", "table", "wants_text", "variable")
 
 
 @dataclass
@@ -90,7 +91,7 @@ def _wording(error: Any) -> str:
         section = _SECTIONS[parents[-1]] if parents else spec.Spec
         if location[-1] in _ELSEWHERE:
             return f"unknown key. Write `{_ELSEWHERE[location[-1]]}`."
-        known = [key for key in section.model_fields if key not in ("folder", "files", "table")]
+        known = [key for key in section.model_fields if key not in _INTERNAL]
         suggestion = did_you_mean(str(location[-1]), known)
         return f"unknown key.{suggestion or ' The keys are: ' + ', '.join(known) + '.'}"
     if kind == "missing" and location[0] == "inputs":

@@ -1,5 +1,6 @@
 """The keys of a job file. The reference page and the JSON Schema are generated from these."""
 
+import os
 import re
 from functools import partial
 from pathlib import Path
@@ -15,7 +16,9 @@ from pydantic import (
 )
 from pydantic.json_schema import SkipJsonSchema
 
+from batchllm.errors import InputError
 from batchllm.inputs.frames import as_arrow_table
+from batchllm.inputs.remote import is_url
 from batchllm.job.values import (
     Count,
     FilePath,
@@ -115,7 +118,7 @@ class ModelSpec(SamplingKeys):
 
 class InputSpec(Section):
     path: NonEmpty
-    """A file, a glob such as `data/**/*.jsonl`, or a folder of data files or of documents."""
+    """A file, a glob such as `data/**/*.jsonl`, or a folder. It may be local or a URL."""
     format: (
         Literal["jsonl", "json", "csv", "tsv", "parquet", "xlsx", "text", "documents"] | None
     ) = None
@@ -136,6 +139,18 @@ class InputSpec(Section):
     folder: SkipJsonSchema[str]  # where a relative `path` starts
     files: SkipJsonSchema[list[str] | None] = None  # what it matched when the job was frozen
     table: SkipJsonSchema[Any] = None  # given through the Python API
+    wants_text: SkipJsonSchema[bool] = False  # the job reads `text`, so a .txt file is a document
+    variable: SkipJsonSchema[str | None] = None  # holds a frozen job's URL, with its credentials
+
+    @property
+    def url(self) -> str | None:
+        if self.variable and self.variable not in os.environ:
+            raise InputError(
+                f"The credentials for {self.path} are in {self.variable}, which did not reach this "
+                "task. Let Slurm export the environment, or put the login in ~/.netrc."
+            )
+        path = os.environ[self.variable] if self.variable else self.path
+        return path if is_url(path) else None
 
     @classmethod
     def from_short_form(cls, value: Any) -> Any:

@@ -32,6 +32,10 @@ class Step:
     wave: int  # steps of one wave do not depend on each other
 
     @property
+    def reads_whole_rows(self) -> bool:
+        return any(part and part.reads_whole_row for part in (self.system, self.prompt, self.each))
+
+    @property
     def answers_in_json(self) -> bool:
         return bool(self.constraint and self.constraint.kind == "json_schema")
 
@@ -84,8 +88,7 @@ class Job:
 
     @property
     def reads_whole_rows(self) -> bool:
-        parts = (part for step in self.steps for part in (step.system, step.prompt, step.each))
-        return any(part and part.reads_whole_row for part in parts)
+        return any(step.reads_whole_rows for step in self.steps)
 
     def upstream(self, task: Task) -> list[Task]:
         return [t for t in self.tasks if t.name == task.name and t.step.name in task.step.reads]

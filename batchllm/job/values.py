@@ -14,8 +14,8 @@ from pydantic import (
     ValidationError,
 )
 
-from batchllm.disk import is_a_url
 from batchllm.errors import SpecError
+from batchllm.inputs.remote import is_url, shown
 from batchllm.job.yaml_source import Text, as_json, read_text
 
 T = TypeVar("T")
@@ -39,8 +39,10 @@ def folder_of(value: Any) -> Path:
 def _path(value: Any) -> Any:
     if not isinstance(value, str | Path) or value == "":
         raise ValueError("expected a path")
-    if is_a_url(value):
-        raise ValueError(f"{value} is a URL. Name a local path, or a folder where it is mounted")
+    if is_url(value):
+        raise ValueError(
+            f"{shown(str(value))} is a URL. Name a local path, or a folder where it is mounted"
+        )
     return os.path.normpath(folder_of(value) / os.path.expanduser(value))
 
 

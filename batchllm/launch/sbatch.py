@@ -9,14 +9,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from batchllm.errors import SpecError
-from batchllm.inputs.files import find_files
+from batchllm.inputs.finding import find_files
 from batchllm.job.spec import Slurm
 from batchllm.job.tasks import Job
 from batchllm.launch.command import batchllm_command
 from batchllm.launch.task import task_function
-from batchllm.layout import OutputLayout
+from batchllm.layout import OutputLayout, cache_folder
 from batchllm.models import ollama
-from batchllm.models.cache import cache_folder
 from batchllm.sizing import MIB
 
 _WARNING_SECONDS = 120
@@ -105,7 +104,7 @@ def _launcher(job: Job) -> list[str]:
 
     sources = (s for t in job.tasks for s in (t.model.source, t.model.mmproj, t.model.lora) if s)
     local = (Path(source).parent for source in sources if Path(source).is_absolute())
-    inputs = (file.folder for file in find_files(job.spec))
+    inputs = (file.folder for file in find_files(job.spec) if not file.remote)
     folders = {
         job.output,
         cache_folder(),

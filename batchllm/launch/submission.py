@@ -11,7 +11,8 @@ from typing import Any
 
 from batchllm.disk import lease, read_note, write_json
 from batchllm.errors import BusyError, ResourceError
-from batchllm.inputs.files import find_files, refuse_missing_inboxes
+from batchllm.inputs.finding import find_files, refuse_missing_inboxes
+from batchllm.inputs.remote import shown
 from batchllm.job.tasks import Job
 from batchllm.launch.sbatch import arrays_for, sbatch_options, sbatch_script
 from batchllm.layout import OutputLayout
@@ -60,14 +61,15 @@ def _not_queued(layout: OutputLayout, shards: list[int], count: int) -> list[int
 def _submit(job: Job, layout: OutputLayout, shards: list[int], retry_failed: bool) -> Submission:
     name = f"{time.strftime('%Y%m%dT%H%M%S')}-{secrets.token_hex(2)}"
     frozen, script = layout.slurm / f"{name}.frozen.json", layout.slurm / f"{name}.sbatch"
-    write_json(frozen, _frozen(job))
+    spec, secret_urls = _frozen(job)
+    write_json(frozen, spec)
     layout.logs.mkdir(exist_ok=True)
     arrays, job_ids = arrays_for(shards, max_array_size()), list[str]()
     script.write_text(
         sbatch_script(job, frozen, arrays[0].indexes, ["--retry-failed"] * retry_failed)
     )
     # Inside an allocation, its sizes would pass to the new job and mislead the planner there.
-    env = _environment_without("SLURM_CPUS", "SLURM_MEM")
+    env = _environment_without("SLURM_CPUS", "SLURM_MEM") | secret_urls
     for array in arrays:
         # `max_running` holds for one array, so they take turns.
         after = job_ids[-1] if job_ids and job.spec.slurm.max_running else None
@@ -94,13 +96,19 @@ def max_array_size() -> int:
     return min(map(int, limits), default=_DEFAULT_MAX_ARRAY_SIZE)
 
 
-def _frozen(job: Job) -> dict[str, Any]:
-    """The spec with nothing left to look up: no parents, no files to read, and no globs."""
-    spec = job.spec.model_dump(mode="json", exclude_unset=True)
+def _frozen(job: Job) -> tuple[dict[str, Any], dict[str, str]]:
+    """The spec with nothing left to look up: no parents, no files to read, and no globs.
+
+    URLs that may hold credentials stay off the disk, and go to the tasks as variables.
+    """
+    spec, secret_urls = job.spec.model_dump(mode="json", exclude_unset=True), dict[str, str]()
     for entry, frozen in zip(job.spec.inputs, spec["inputs"], strict=True):
         alone = job.spec.model_copy(update={"inputs": [entry]})
         frozen["files"] = [str(file.path) for file in find_files(alone)]
-    return spec
+        if entry.url and shown(entry.url) != entry.url:
+            frozen |= {"path": shown(entry.url), "variable": f"BATCHLLM_URL_{len(secret_urls)}"}
+            secret_urls[frozen["variable"]] = entry.url
+    return spec, secret_urls
 
 
 def _submissions(layout: OutputLayout) -> list[dict[str, Any]]:

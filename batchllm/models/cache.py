@@ -7,18 +7,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from platformdirs import user_cache_path
-
 from batchllm.disk import lease, read_note, remove_unfinished, replacing, signature, write_note
 from batchllm.errors import ModelError
+from batchllm.layout import cache_folder
 
 Note = Callable[[str], None]
 _SLOW_TO_HASH = 2 << 30
-
-
-def cache_folder() -> Path:
-    chosen = os.environ.get("BATCHLLM_CACHE")
-    return Path(chosen).expanduser().absolute() if chosen else user_cache_path("batchllm")
 
 
 def short_hash(text: str) -> str:

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from batchllm.disk import read_note, write_note
 from batchllm.errors import ModelError
+from batchllm.layout import cache_folder
 from batchllm.models import hub, ollama
-from batchllm.models.cache import Note, cache_folder, content_digest, made_once, short_hash
+from batchllm.models.cache import Note, content_digest, made_once, short_hash
 from batchllm.models.gguf_files import checked_parts, part_names
 from batchllm.records import ModelFiles
 

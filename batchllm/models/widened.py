@@ -7,7 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from batchllm.errors import ResourceError
-from batchllm.models.cache import cache_folder, made_once
+from batchllm.layout import cache_folder
+from batchllm.models.cache import made_once
 from batchllm.sizing import GIB
 
 DEFAULT_CAP_GIB = 50

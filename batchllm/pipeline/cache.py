@@ -27,6 +27,10 @@ class Cache:
         self._used.add(key)
         return self._layout.staged / key / name
 
+    def hold(self, key: str) -> None:
+        """It is of use, even if this process does not read it."""
+        self._used.add(key)
+
     def fetch(self, key: str, name: str, folder: Path) -> bool:
         # A damaged zip file raises errors of many kinds.
         with suppress(Exception), zipfile.ZipFile(self._path(key, f"{name}.zip")) as archive:

@@ -8,6 +8,8 @@ from typing import Any
 from batchllm.disk import fenced
 from batchllm.inputs.headers import Spellings
 from batchllm.layout import OutputLayout
+from batchllm.pipeline.cache import Cache
+from batchllm.pipeline.inbox_files import InboxFiles
 from batchllm.pipeline.staging import Staging
 from batchllm.pipeline.units import FileReader, Unit
 from batchllm.records import Row, RowBatch
@@ -23,6 +25,8 @@ class Kept(Unit):
         self.size, self.sources = file.size, file.sources
 
     def content(self) -> Any:
+        if self._reader.images:
+            return None
         return [self._file.path.name, self._file.rows, self._file.replaced]
 
     def batches(self) -> Iterator[RowBatch]:
@@ -36,8 +40,10 @@ class Inbox(Unit):
 
     name, size, sources = "inbox", 0, None
 
-    def __init__(self, reader: FileReader, kept: KeptRows, spilled: list[Path] | None) -> None:
-        self._reader, self._kept, self._spilled = reader, kept, spilled
+    def __init__(
+        self, reader: FileReader, kept: KeptRows, files: InboxFiles, spilled: list[Path] | None
+    ) -> None:
+        self._reader, self._kept, self._files, self._spilled = reader, kept, files, spilled
 
     def content(self) -> Any:
         files = self._reader.content(self._reader.snapshot.files)
@@ -46,7 +52,7 @@ class Inbox(Unit):
     def batches(self) -> Iterator[RowBatch]:
         if self._spilled is not None:
             return (pickle.loads(path.read_bytes()) for path in self._spilled)
-        return self._kept.not_stored(self._reader.batches(self._reader.snapshot.files))
+        return self._files.not_stored(self._kept)
 
     def has_changed(self) -> bool:
         snapshot = self._reader.snapshot
@@ -54,23 +60,30 @@ class Inbox(Unit):
 
 
 def kept_units(
-    reader: FileReader, staging: Staging, manifest: Manifest, stores: bool
+    reader: FileReader,
+    staging: Staging,
+    cache: Cache,
+    manifest: Manifest,
+    stores: bool,
+    retry_failed: bool,
 ) -> tuple[list[Unit], list[Path]]:
     """With the files that hold the kept rows. With `stores`, new rows are kept first."""
     layout = OutputLayout(reader.job.output)
     rereading = _rereading(reader, layout) if manifest.format < FORMAT else None
-    kept = KeptRows(layout, None, rereading)
-    inbox = Inbox(reader, kept, None)
+    kept, files = KeptRows(layout, None, rereading), InboxFiles(reader, staging, cache)
+    inbox = Inbox(reader, kept, files, None)
+    if retry_failed:
+        staging.forget(inbox)
     # Only a run adds an inbox to the cache, so one that is there has been stored.
     if stores and not staging.is_cached(inbox):
         spilled = []
         with fenced(layout.lock("rows")) as fence:
-            current = reader.batches(reader.snapshot.files)
-            for batch in KeptRows(layout, fence, rereading).not_stored(current):
+            for batch in files.not_stored(KeptRows(layout, fence, rereading)):
                 spilled.append(staging.new_path())
                 spilled[-1].write_bytes(pickle.dumps(batch))
             kept = KeptRows(layout, None, None)
-        inbox = Inbox(reader, kept, spilled)
+        files.remember()
+        inbox = Inbox(reader, kept, files, spilled)
         staging.facts(inbox)
     return [*(Kept(reader, kept, file) for file in kept.stored), inbox], kept.files.paths
 
@@ -82,7 +95,7 @@ def _rereading(reader: FileReader, layout: OutputLayout) -> Rereading | None:
 
     def rereading(name: str) -> tuple[bool, Row]:
         file = files[name]
-        reads_otherwise = bool(file.new_readings) and file.path.stat().st_mtime <= stored_at
+        reads_otherwise = bool(file.new_readings) and file.changed_at() <= stored_at
         return reads_otherwise, file.partition
 
     return rereading

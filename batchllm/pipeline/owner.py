@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from batchllm.errors import ResourceError
-from batchllm.inputs.files import pattern_of
+from batchllm.inputs.finding import pattern_of
 from batchllm.job.tasks import Job
 from batchllm.layout import OutputLayout
 from batchllm.store.manifest import Manifest

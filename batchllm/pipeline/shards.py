@@ -34,10 +34,16 @@ def count_lanes(numbers: list[int], sizes: list[int], shards: int) -> int:
     return lanes
 
 
+def _cost(unit: Unit) -> int:
+    """In bytes. Shards are not to fetch each other's objects, however small these are."""
+    objects = sum(file.remote is not None for file in unit.files)
+    return max(unit.size, objects * SMALL_JOB_BYTES // 2)
+
+
 class Sharding:
     def __init__(self, workspace: Workspace, count: int) -> None:
         self._workspace, self.count, units = workspace, count, workspace.units
-        sizes = [unit.size for unit in units]
+        sizes = list(map(_cost, units))
         numbers = [0] * len(units)
         if count > 1 and sum(sizes) >= SMALL_JOB_BYTES:
             with self._manifest() as manifest:

@@ -4,7 +4,8 @@ import time
 from pathlib import Path
 
 from batchllm.disk import signature
-from batchllm.inputs.files import InputFile, find_files
+from batchllm.inputs.files import InputFile
+from batchllm.inputs.finding import find_files
 from batchllm.job.spec import Spec
 
 Signature = list[int] | None  # None for a table, and for a file that is gone
@@ -25,25 +26,38 @@ class Snapshot:
         self._spec, self._taken_at = spec, time.time_ns()
         self.files = find_files(spec)
         self._signatures = {
-            file.path: signature_of(file.path) for file in self.files if file.format != "table"
+            str(file.path): signature_of(file.path) for file in self.files if _is_on_a_disk(file)
         }
+        self._versions = {f.remote.url: f.remote.version for f in self.files if f.remote}
 
     def size(self, file: InputFile) -> int:
-        found = self._signatures.get(file.path)
+        if file.remote:
+            return file.remote.size or 0
+        found = self._signatures.get(str(file.path))
         return found[0] if found else 0
 
     def changed_at(self, file: InputFile) -> int:
-        found = self._signatures.get(file.path)
+        if file.remote:
+            return file.remote.changed_at
+        found = self._signatures.get(str(file.path))
         return found[2] if found else 0
 
-    def reliable_signature(self, file: InputFile) -> Signature:
+    def reliable_signature(self, file: InputFile) -> object:
         """Where times are whole seconds, a file can change again within the same one."""
+        if file.remote:
+            return file.remote.version and [file.remote.url, file.remote.version]
         changed_at = self.changed_at(file)
         is_too_recent = changed_at % _SECOND == 0 and self._taken_at - changed_at < 2 * _SECOND
-        return None if is_too_recent else self._signatures.get(file.path)
+        return None if is_too_recent else self._signatures.get(str(file.path))
 
     def has_changed(self, file: InputFile) -> bool:
-        return file.format != "table" and signature_of(file.path) != self._signatures[file.path]
+        """The reading of a remote object notices that itself."""
+        return _is_on_a_disk(file) and signature_of(file.path) != self._signatures[str(file.path)]
 
     def is_outdated(self) -> bool:
-        return Snapshot(self._spec)._signatures != self._signatures
+        now = Snapshot(self._spec)
+        return (now._signatures, now._versions) != (self._signatures, self._versions)
+
+
+def _is_on_a_disk(file: InputFile) -> bool:
+    return file.format != "table" and not file.remote

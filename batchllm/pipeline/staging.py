@@ -48,7 +48,7 @@ class Wanted(NamedTuple):
 def _code_digest() -> str:
     """Another version of this code may read or render a row otherwise."""
     digest, root = hashlib.sha256(), Path(batchllm.__file__).parent
-    for pattern in ("*.py", "inputs/*.py", "job/*.py", "pipeline/*.py", "output/*.py"):
+    for pattern in ("*.py", "inputs/**/*.py", "job/*.py", "pipeline/*.py", "output/*.py"):
         for path in sorted(root.glob(pattern)):
             digest.update(path.read_bytes())
     return digest.hexdigest()
@@ -67,7 +67,9 @@ class Staging:
         self.for_shards = False  # whether a first reading should also hash the rows' prefixes
         spec = self._job.spec.model_dump_json(exclude=_NOT_IN_THE_ROWS)
         tasks = list(map(_described, self._job.tasks))
-        self._job_key = digest_of(_code_digest(), spec, tasks, reader.spellings, wanted)
+        self.job_key = digest_of(_code_digest(), spec, tasks, reader.spellings, wanted)
+        # Prompts hold the columns that `keep` leaves out, and images' paths in the scratch folder.
+        self._keeps_prompts = self._job.spec.keep is None and not reader.images
         self._keys: dict[Unit, str | None] = {}
         self._folders: dict[Unit, dict[str, Path]] = {}  # in the scratch folder, by entry
         self._spilled: dict[Unit, list[Path]] = {}
@@ -77,10 +79,10 @@ class Staging:
         return self._scratch / f"staged-{next(self._numbers)}"
 
     def key(self, unit: Unit) -> str | None:
-        """Its name in the cache. Only the rows say which image files matter, so those have none."""
+        """Its name in the cache."""
         if unit not in self._keys:
-            content = not any(step.keys.images for step in self._job.steps) and unit.content()
-            self._keys[unit] = digest_of(self._job_key, content) if content else None
+            content = unit.content()
+            self._keys[unit] = digest_of(self.job_key, content) if content else None
         return self._keys[unit]
 
     def is_cached(self, unit: Unit) -> bool:
@@ -134,6 +136,11 @@ class Staging:
             shutil.rmtree(folders.pop(name))
         for path in self._spilled.pop(unit, []):
             path.unlink()
+
+    def forget(self, unit: Unit) -> None:
+        """So that it is read again."""
+        if key := self.key(unit):
+            self._cache.drop(key, "*")
 
     def drop_prompts(self, unit: Unit) -> None:
         if key := self.key(unit):
@@ -211,8 +218,7 @@ class Staging:
     def _add(self, unit: Unit, made: dict[str, Path]) -> None:
         folders, key = self._folders.setdefault(unit, {}), self.key(unit)
         for name, folder in made.items():
-            # Prompts hold the columns that `keep` leaves out.
-            if key and (self._job.spec.keep is None or not name.endswith(".prompts")):
+            if key and (self._keeps_prompts or not name.endswith(".prompts")):
                 self._cache.put(key, name, folder)
         for name, folder in made.items():
             before = folders.setdefault(name, folder)

@@ -7,7 +7,7 @@ import hashlib
 import logging
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -17,6 +17,7 @@ from typing import Any
 from batchllm.disk import digest_of
 from batchllm.errors import InputChangedError
 from batchllm.inputs import parts
+from batchllm.inputs.documents.rows import Documents
 from batchllm.inputs.files import InputFile, Part
 from batchllm.inputs.images import ImageFinder
 from batchllm.inputs.reading import BATCH_ROWS, read_batches
@@ -27,6 +28,8 @@ from batchllm.records import RowBatch
 
 log = logging.getLogger("batchllm")
 _GROUP_BYTES, _BYTES_OF_ANY_FILE = 1 << 20, 1 << 10
+_BYTES_A_CHARACTER = 32  # of a document's text, roughly
+_ENOUGH_GROUPS, _MOST_DOCUMENTS = 128, 64  # of documents; in a group, on average
 
 
 class Unit(ABC):
@@ -34,6 +37,7 @@ class Unit(ABC):
     size: int  # in bytes
     sources: list[str] | None  # its rows' `source_file`s; None if only reading them tells
     is_a_part = False
+    files: Sequence[InputFile] = ()  # those that it reads whole
 
     @abstractmethod
     def content(self) -> Any:
@@ -50,22 +54,33 @@ class Unit(ABC):
 class FileReader:
     """Reads files as one job needs their rows."""
 
-    def __init__(self, job: Job, snapshot: Snapshot, scratch: Path) -> None:
-        self.job, self.snapshot = job, snapshot
-        self._images = list({column for step in job.steps for column in step.keys.images})
-        self._finder = ImageFinder(snapshot.files, self._images, scratch)
+    def __init__(self, job: Job, snapshot: Snapshot, scratch: Path, documents: Documents) -> None:
+        self.job, self.snapshot, self.documents = job, snapshot, documents
+        self.images = list({column for step in job.steps for column in step.image_columns})
+        self._finder = ImageFinder(snapshot.files if self.images else [], self.images, scratch)
         # Only such a template sees how the columns that the job does not name are spelled.
         self.spellings = job.first_columns if job.reads_whole_rows else []
 
-    def batches(self, files: list[InputFile]) -> Iterator[RowBatch]:
+    def batches(self, files: Sequence[InputFile]) -> Iterator[RowBatch]:
         size = max(1, BATCH_ROWS // max(task.samples for task in self.job.tasks))
-        read = read_batches(files, self.job.columns, log.warning, size=size, earlier=self.spellings)
-        return map(self.with_images, read)
+        with self.documents.reading_ahead(files):
+            for batch in read_batches(
+                files,
+                self.job.columns,
+                log.warning,
+                size=size,
+                earlier=self.spellings,
+                read_document=self.documents.read,
+            ):
+                yield self.with_images(batch)
 
     def with_images(self, batch: RowBatch) -> RowBatch:
-        return self._finder.with_images(batch) if self._images else batch
+        return self._finder.with_images(batch) if self.images else batch
 
-    def content(self, files: list[InputFile]) -> Any:
+    def content(self, files: Sequence[InputFile]) -> Any:
+        """Rows of data may name image files, which can change alone. A document is its own."""
+        if self.images and any(file.format != "documents" for file in files):
+            return None
         signatures = list(map(self.snapshot.reliable_signature, files))
         return [list(map(_described, files)), signatures] if all(signatures) else None
 
@@ -131,6 +146,8 @@ class Lines(Unit):
         self.name, self.size, self.sources = _name(index.file, number), size, [index.file.name]
 
     def content(self) -> Any:
+        if self._reader.images:
+            return None
         part, digest = self._index.parts[self._number]
         return [_described(replace(self._index.file, part=part)), digest]
 
@@ -150,9 +167,18 @@ class Lines(Unit):
 
 def file_units(reader: FileReader, cache: Cache) -> Iterator[Unit]:
     group: list[InputFile] = []
-    for file in reader.snapshot.files:
+    files, is_per_file = reader.snapshot.files, reader.job.spec.publish == "per_file"
+    documents_a_group = _documents_a_group(sum(file.format == "documents" for file in files))
+    for file in files:
         size = reader.snapshot.size(file)
-        if size >= _GROUP_BYTES or reader.job.spec.publish == "per_file":
+        if file.format == "documents":
+            weight = size // _BYTES_A_CHARACTER + _GROUP_BYTES // documents_a_group
+        else:
+            weight = size + _BYTES_OF_ANY_FILE
+        # A group is read again when one of its files changes, and only texts are stored.
+        would_be_fetched = file.remote and (file.format != "documents" or reader.images)
+        is_large = size >= _GROUP_BYTES and file.format != "documents"
+        if is_large or is_per_file or would_be_fetched:
             if group:
                 yield Files(reader, group)
             group = []
@@ -160,15 +186,20 @@ def file_units(reader: FileReader, cache: Cache) -> Iterator[Unit]:
             continue
         group.append(file)
         # Names decide where a group ends, so that a new file changes no group but its own.
-        if zlib.crc32(file.name.encode()) % _GROUP_BYTES < size + _BYTES_OF_ANY_FILE:
+        if zlib.crc32(file.name.encode()) % _GROUP_BYTES < weight:
             yield Files(reader, group)
             group = []
     if group:
         yield Files(reader, group)
 
 
+def _documents_a_group(count: int) -> int:
+    """A power of two, so that the groups change only when the corpus has doubled."""
+    return min(_MOST_DOCUMENTS, 1 << (count // _ENOUGH_GROUPS // 2).bit_length())
+
+
 def _parts_of(file: InputFile, size: int, reader: FileReader, cache: Cache) -> list[Unit]:
-    if size <= parts.PART_BYTES:
+    if size <= parts.PART_BYTES or file.remote:  # each shard would fetch it to find its parts
         return []
     if file.format == "parquet":
         found = parts.row_group_parts(file.path)

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from batchllm.errors import InputError
+from batchllm.inputs.documents.rows import Documents, Needs
+from batchllm.inputs.documents.texts import Texts
 from batchllm.job.tasks import Job, Task
 from batchllm.layout import OutputLayout
 from batchllm.pipeline.cache import Cache
@@ -24,6 +26,7 @@ from batchllm.store.database import Database
 from batchllm.store.manifest import Manifest, read_manifest
 
 _JUST_THE_RESULTS = Wanted()
+_RAM_TO_READ_A_DOCUMENT = 256 << 20  # as a rule. The limit is higher
 
 
 class Workspace:
@@ -37,31 +40,48 @@ class Workspace:
         may_write: bool = False,
         may_cache: bool = False,
         wanted: Wanted = _JUST_THE_RESULTS,
+        retry_failed: bool = False,
     ) -> None:
         """One that may write stores the new rows of a job with `accumulate`."""
         self.job, self.snapshot, self.manifest = job, snapshot, manifest
         self.identities, self.scratch, self.may_write = identities, scratch, may_write
         self.layout = OutputLayout(job.output)
         resources = job.spec.resources
-        self.database = Database(scratch, read_cpu().threads, read_ram(resources.memory).free)
+        threads, ram = read_cpu().threads, read_ram(resources.memory).free
+        self.database = Database(scratch, threads, ram)
         wishes = resources.model_dump_json(exclude_defaults=True)
         self.log = AnswerLog(self.layout, scratch, wishes, may_write)
         self.explains = False  # whether workers also find what a model would write for a label
         self.cache = Cache(self.layout, scratch, may_write or may_cache)
-        reader = FileReader(job, snapshot, scratch)
+        readers = max(1, min(threads, ram // _RAM_TO_READ_A_DOCUMENT))
+        texts = self._texts(may_write or may_cache)
+        self._documents = Documents(texts, scratch, readers, _needs(job, retry_failed))
+        reader = FileReader(job, snapshot, scratch, self._documents)
         self.staging = Staging(reader, self.cache, scratch, wanted)
         self.kept_files: list[Path] = []
         if job.spec.accumulate:
-            self.units, self.kept_files = kept_units(reader, self.staging, manifest, may_write)
+            self.units, self.kept_files = kept_units(
+                reader, self.staging, self.cache, manifest, may_write, retry_failed
+            )
         else:
             self.units = list(file_units(reader, self.cache))
         self._everything: Selection | None = None
 
+    def _texts(self, may_store: bool) -> Texts:
+        if not may_store:
+            return Texts([self.layout.documents, self.scratch / "documents"])
+        return Texts([self.layout.documents], self.scratch if self.may_write else None)
+
     def select(self, units: list[Unit]) -> Selection:
-        if len(units) < len(self.units):
-            return Selection(self, units)
-        self._everything = self._everything or Selection(self, units)
-        return self._everything
+        is_everything = len(units) == len(self.units)
+        if is_everything and self._everything:
+            return self._everything
+        unread = (unit for unit in units if unit.files and not self.staging.is_cached(unit))
+        with self._documents.reading_ahead(file for unit in unread for file in unit.files):
+            selection = Selection(self, units)
+        if is_everything:
+            self._everything = selection
+        return selection
 
     def select_all(self) -> Selection:
         selection = self.select(self.units)
@@ -82,6 +102,11 @@ class Workspace:
             raise InputError(
                 f"The inputs hold no rows ({names}). The results are left as they are."
             )
+
+
+def _needs(job: Job, retry_failed: bool) -> Needs:
+    text = job.reads_whole_rows or "text" in job.columns or "pages" in job.columns
+    return Needs(text, any("pages" in step.image_columns for step in job.steps), retry_failed)
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from batchllm.errors import BusyError, InputChangedError, ResourceError, RunError
 from batchllm.exported import Exported
-from batchllm.inputs.files import refuse_missing_inboxes
+from batchllm.inputs.finding import refuse_missing_inboxes
 from batchllm.job.tasks import Job, Task
 from batchllm.layout import OutputLayout
 from batchllm.output.publishing import refuse_foreign_results
@@ -57,7 +57,15 @@ def run_job(
             for attempt in count():
                 (folder := scratch / str(attempt)).mkdir()
                 with suppress(InputChangedError, OutdatedError):
-                    workspace = Workspace(job, snapshot, manifest, identities, folder, True)
+                    workspace = Workspace(
+                        job,
+                        snapshot,
+                        manifest,
+                        identities,
+                        folder,
+                        True,
+                        retry_failed=options.retry_failed,
+                    )
                     ShardRun(workspace, options, stopper, journal, summary, spare).run()
                     break
                 shutil.rmtree(folder)

@@ -63,6 +63,8 @@ class ShardRun:
             self.workspace.cache.drop_unused()
         if not (units := [unit for unit in self._units if unit not in settled]):
             return self._publish(others_are_pending=False)
+        if self.options.retry_failed:
+            self._read_failed_documents_again(units)
         selection = self.workspace.select(units)
         self.workspace.refuse_if_unreadable(units)
         own = self._sharding.owners(units) == self.options.shard.index
@@ -79,6 +81,11 @@ class ShardRun:
             raise
         self.spare.dismiss()  # publishing may need its memory
         return self._conclude(selection, own)
+
+    def _read_failed_documents_again(self, units: list[Unit]) -> None:
+        for unit in units:
+            if any(file.format == "documents" for file in unit.files):
+                self.workspace.staging.forget(unit)
 
     def _settled(self, unit: Unit) -> Tally | None:
         """Its tally, if it is finished and any failures have been reported."""

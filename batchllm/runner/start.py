@@ -38,7 +38,7 @@ def start_run(
             from batchllm.workers.progress import RunSummary
         stopper.check()
         options = RunOptions(limit, Shard(*shard), retry_failed)
-        job, summary = load_job(source, settings), RunSummary()
+        job, summary = load_job(source, settings, shard=options.shard.index), RunSummary()
         try:
             run_job(job, options, stopper, new_observer(), summary, spare)
         finally:

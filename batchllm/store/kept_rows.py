@@ -72,12 +72,25 @@ class KeptRows:
     def read(self, file: KeptFile) -> RowBatch:
         return _batch(self._staying(file))
 
-    def not_stored(self, current: Iterable[RowBatch]) -> Iterator[RowBatch]:
-        """The new rows. If it can, it stores them instead, and only malformed ones are left."""
-        identities = [np.zeros(0, np.uint64), *map(self._identities, self.stored)]
-        known, before = Multiset(np.concatenate(identities)), ("", 0)
+    @cached_property
+    def _known(self) -> Hashes:
+        return np.concatenate([np.zeros(0, np.uint64), *map(self._identities, self.stored)])
+
+    def holds(self, identities: Hashes) -> bool:
+        return not len(identities) or not Multiset(self._known).surplus(identities).any()
+
+    def not_stored(
+        self, current: Iterable[RowBatch], unread: Hashes, seen: Callable[[RowBatch, Hashes], None]
+    ) -> Iterator[RowBatch]:
+        """The new rows. If it can, it stores them instead, and only malformed ones are left.
+
+        `unread` are the identities of the inbox's other rows. `seen` is told those of these.
+        """
+        known, before = Multiset(self._known), ("", 0)
+        known.surplus(unread)
         for batch in current:
             own = [_identity(batch, at) for at in range(len(batch.rows))]
+            seen(batch, np.array(own, np.uint64))
             # The identity of the row before each in its file, or 0.
             neighbours = [before, *zip(batch.sources, own, strict=True)]
             follows = [n[1] * (n[0] == s) for n, s in zip(neighbours, batch.sources, strict=False)]

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from batchllm.disk import replacing
 from batchllm.engine.kernels.object_code import compile_kernels, fingerprint
-from batchllm.models.cache import cache_folder
+from batchllm.layout import cache_folder
 
 log = logging.getLogger("batchllm")
 _DIGEST_BYTES = 32

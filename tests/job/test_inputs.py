@@ -11,7 +11,7 @@ import xlwt
 
 from batchllm import InputError
 from batchllm.inputs import text as text_module
-from batchllm.inputs.files import find_files
+from batchllm.inputs.finding import find_files
 from batchllm.inputs.reading import read_batches
 from batchllm.job.spec import Spec
 
@@ -172,23 +172,11 @@ def test_quotes_escaped_with_a_backslash_and_backslashes_that_escape_nothing(rea
     assert [row["text"] for row in read("t.csv", "\n".join(["id,text", *lines, ""]))] == texts
 
 
-def test_text_and_documents(read, tmp_path):
+def test_text(read):
     assert read("p.txt", "one\r\n\r\n two\u2028half") == [
         {"prompt": "one"},
         {"prompt": " two\u2028half"},
     ]
-    (tmp_path / "docs/deep").mkdir(parents=True)
-    for name, content in {
-        "b.md": b"B",
-        "deep/a.txt": b"A\n",
-        ".hidden": b"",
-        "c.bin": b"\xe9.",
-    }.items():
-        (tmp_path / "docs" / name).write_bytes(content)
-    assert read("docs") == [{"path": "b.md", "text": "B"}, {"path": "deep/a.txt", "text": "A\n"}]
-    assert "encoding" in read.malformed[1]
-    assert not read("scan.pdf", b"%PDF-1.4", format="documents")
-    assert ".pdf files are not read" in read.malformed[1]
 
 
 def test_text_that_is_not_utf8_names_its_line_and_the_key(read):
