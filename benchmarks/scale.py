@@ -2,6 +2,7 @@
 
     python benchmarks/scale.py growing 10000000     a finished job gets 100 new rows
     python benchmarks/scale.py sharded 100000000    one shard of as many as there are files
+    python benchmarks/scale.py documents 10000 --pdfs FOLDER    a finished archive gets ten PDFs
 
 Computing millions of answers would take days, so a finished job's log is written directly.
 100 million rows take 25 GB in TMPDIR, and twenty minutes to stage, which `--skip-status` saves.
@@ -23,6 +24,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from tiny import tiny_model
 
+from batchllm.inputs.documents.formats import UnreadableError, extract
 from batchllm.job.loading import load_job
 from batchllm.pipeline.workspace import reading
 from batchllm.store.answer_log import SCHEMA
@@ -119,6 +121,46 @@ class LargeJob:
         write_with_checksum(stem, SCHEMA, [pa.table(columns).cast(SCHEMA)], self.folder, stem)
 
 
+class Archive(LargeJob):
+    """Copies of a folder's PDFs that have text, each with other bytes."""
+
+    def __init__(self, folder: Path, count: int, pdfs: Path) -> None:
+        super().__init__(folder, 0)
+        spec = json.loads(self.path.read_text()) | {"inputs": "rows", "keep": "path"}
+        spec |= {"each": "text | chunks(4000)", "prompt": "{{ path }} {{ item[:100] }}"}
+        self.path.write_text(json.dumps(spec))
+        self._originals = list(filter(_has_text, map(Path.read_bytes, sorted(pdfs.rglob("*.pdf")))))
+        self.add_pdfs(count)
+
+    def add_pdfs(self, count: int) -> None:
+        for number in range(self.rows, self.rows + count):
+            name = f"{number * 2654435761 % 2**32}.pdf"  # new ones fall among the old
+            content = self._originals[number % len(self._originals)] + b"\n%% %d\n" % number
+            (self.folder / "rows" / name).write_bytes(content)
+        self.rows += count
+
+
+def _has_text(pdf: bytes) -> bool:
+    with suppress(UnreadableError):
+        return bool(extract(pdf, ".pdf", "utf-8").text)
+    return False
+
+
+def documents(job: Archive) -> None:
+    size = sum(path.stat().st_size for path in job.folder.glob("rows/*"))
+    job.first_answer(f"a fresh job on {size / 1e9:.1f} GB")
+    job.answer_everything()
+    job.command("publishing everything", "run")
+    job.add_pdfs(10)
+    job.first_answer("ten new PDFs")
+    job.command("the rest of that run", "run")
+    job.add_pdfs(10)
+    job.command("ten more, to the published results", "run")
+    job.command("nothing to do", "run")
+    job.add_pdfs(10)
+    measure("ten more, through Python", "-c", f"import batchllm; batchllm.run({str(job.path)!r})")
+
+
 def growing(job: LargeJob) -> None:
     job.first_answer("a fresh job")
     job.first_answer("the same again")
@@ -150,11 +192,16 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("case", choices=["growing", "sharded"])
+    parser.add_argument("case", choices=["growing", "sharded", "documents"])
     parser.add_argument("rows", type=int)
     parser.add_argument("--skip-status", action="store_true")
+    parser.add_argument("--pdfs", type=Path, help="for `documents`: a folder with some")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         print(f"{options.case}, {options.rows:,} rows")
-        large = LargeJob(Path(scratch), options.rows)
-        growing(large) if options.case == "growing" else sharded(large, not options.skip_status)
+        if options.case == "documents":
+            documents(Archive(Path(scratch), options.rows, options.pdfs))
+        elif options.case == "growing":
+            growing(LargeJob(Path(scratch), options.rows))
+        else:
+            sharded(LargeJob(Path(scratch), options.rows), not options.skip_status)
