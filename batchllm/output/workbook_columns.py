@@ -92,10 +92,10 @@ def _is_a_number_to_excel(value: float) -> bool:
 
 def _is_exact_in_excel(value: Any) -> bool:
     if isinstance(value, int):
-        return abs(value) < 10**_EXACT_DIGITS
+        return len(str(abs(value))) <= _EXACT_DIGITS
     if isinstance(value, Decimal):
         digits = "".join(map(str, value.as_tuple().digits)).rstrip("0")
-        return len(digits) <= _EXACT_DIGITS and abs(value) < 10**_EXACT_DIGITS
+        return len(digits) <= _EXACT_DIGITS and value.adjusted() < _EXACT_DIGITS
     if isinstance(value, datetime):
         return value.date() >= _FIRST_DAY and value.microsecond % 1000 == 0
     return isinstance(value, date) and value >= _FIRST_DAY
