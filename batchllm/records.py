@@ -14,10 +14,20 @@ if TYPE_CHECKING:
 Row = dict[str, Any]
 
 
+class Place(NamedTuple):
+    """Where an image stands among a request's messages."""
+
+    message: int
+    offset: int  # in the characters of its text
+
+
 class Image(NamedTuple):
     path: str
     digest: str  # the SHA-256 of the file
     page: int | None = None  # from 0, if the file is a PDF
+    # These two are for an image that came inside a message. The others go before the last question.
+    place: Place | None = None
+    extent: tuple[int, int] | None = None  # the offset and size of its bytes in the file
 
     @property
     def key(self) -> str:
@@ -27,6 +37,8 @@ class Image(NamedTuple):
     @property
     def name(self) -> str:
         """For messages. Bytes from a cell wait in a scratch file, whose path would help nobody."""
+        if self.place:
+            return "an image in the messages"
         file = "the cell's content" if self.path.endswith(self.digest[:32]) else self.path
         return file if self.page is None else f"page {self.page + 1} of {file}"
 
@@ -95,6 +107,10 @@ class Settings:
     truncate: bool = False
     thinking: bool | None = None  # None leaves it to the chat template
     thinking_budget: int | None = None
+    # Only an OpenAI line sets these three.
+    reasoning_effort: str | None = None
+    logit_bias: tuple[tuple[int, float], ...] = ()  # by token
+    dimensions: int | None = None
     explains: bool = False  # for `try`: find out what the model would write in place of a label
 
     @property
@@ -116,7 +132,8 @@ class Settings:
         """
         values: dict[str, Any] = {}
         names = ("task", "raw", "chat_template", "template_args", "stop", "scores", "logprobs")
-        for name in (*names, "thinking", "thinking_budget"):
+        from_lines = ("reasoning_effort", "logit_bias", "dimensions")
+        for name in (*names, "thinking", "thinking_budget", *from_lines):
             if getattr(self, name) != getattr(Settings, name):
                 values[name] = getattr(self, name)
         for name, value in vars(self.sampling).items():

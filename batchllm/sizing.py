@@ -100,6 +100,7 @@ class Sample:
     requests: int  # how many it stands for
     windows: list[list[Request]]  # neighbours in the order in which they will run
     longest: list[Request]  # empty if the windows hold every request
+    has_images: bool = False  # in any request that it stands for
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ class TaskKind:
 
 
 TASK_KINDS: dict[TaskName, TaskKind] = {
-    "generate": TaskKind("output", ("chat/completions", "completions"), writes_text=True),
+    "generate": TaskKind("output", ("chat/completions", "completions", "responses"), True),
     "embed": TaskKind("embedding", ("embeddings",), writes_text=False),
 }
 

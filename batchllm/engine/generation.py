@@ -50,6 +50,7 @@ class Generation(Work):
         stops = () if settings.constraint else settings.stop
         self._reply = ReplyReader(prompt.form, prompt.phase, stops, prompt.continues)
         self._scanned: int | None = None
+        self._bias = dict(settings.logit_bias)
         self._sampler = None
         if settings.is_random or settings.sampling.penalized:
             self._sampler = Sampler(settings.sampling, self._seed, vocabulary.size, room.output)
@@ -94,7 +95,7 @@ class Generation(Work):
 
     def _read_before_a_constraint(self, logits: Floats) -> None:
         """The model may write its markers and the space after them, but nothing else."""
-        token = int(logits.argmax())
+        token = int(self._biased(logits).argmax())
         is_an_end = token in self._vocabulary.end_tokens
         if not is_an_end and self._reply.belongs_to_a_header(self._vocabulary.piece(token)):
             if self._vocabulary.piece(token).strip():
@@ -189,10 +190,17 @@ class Generation(Work):
         """Where a constraint starts to apply."""
 
     def _next_token(self, logits: Floats) -> int:
-        token = self._pick(logits)
+        token = self._pick(self._biased(logits))
         if token not in self._vocabulary.end_tokens:
             self._note_logprobs(logits, token)
         return token
+
+    def _biased(self, logits: Floats) -> Floats:
+        """A copy, as the log probabilities stay the model's own."""
+        if self._bias:
+            logits = logits.copy()
+            logits[list(self._bias)] += list(self._bias.values())
+        return logits
 
     def _pick(self, logits: Floats) -> int:
         if self._reply.owes_an_answer:

@@ -65,10 +65,10 @@ class Intake:
 
     def _encoder_for(self, settings: Settings) -> PromptEncoder:
         key = (settings.task, settings.raw, settings.chat_template, settings.template_args)
-        if (key, settings.thinking) not in self._encoders:
-            encoder = PromptEncoder(self._model, settings, self._today)
-            self._encoders[key, settings.thinking] = encoder
-        return self._encoders[key, settings.thinking]
+        thinking = (settings.thinking, settings.reasoning_effort)
+        if (key, thinking) not in self._encoders:
+            self._encoders[key, thinking] = PromptEncoder(self._model, settings, self._today)
+        return self._encoders[key, thinking]
 
     def accept(self, request: Request) -> Work | Refusal:
         settings = request.extras.settings or self._steps[request.step]
@@ -142,8 +142,15 @@ class Intake:
     def _prompt(self, request: Request, settings: Settings, answer: Answer) -> Prompt:
         messages = orjson.loads(request.messages)
         spans, images, _ = request.extras
+        if images and not self._projector:
+            raise RowError(
+                "image", "the row has an image, and the model needs an `mmproj` to see it"
+            )
         pictures = [self._projector.open(image) for image in images if self._projector]
-        encoder = self._encoder_for(settings)
+        try:
+            encoder = self._encoder_for(settings)
+        except ModelError as error:  # the job's own settings have passed `check`
+            raise RowError("chat template", str(error)) from error
         prompt = encoder.encode(messages, spans, pictures)
         answer.prompt_tokens = length = len(prompt.tokens)
         context = answer.context_tokens
@@ -167,11 +174,12 @@ class Intake:
         return prompt
 
     def _work(self, request: Request, settings: Settings, answer: Answer) -> Work:
+        self._check_against_the_model(settings)
         prompt = self._prompt(request, settings, answer)
         answer.cached_tokens = len(prompt.tokens)
         if not settings.kind.writes_text:
             self._check_fit(prompt, 0)
-            return _POOLED_WORK[settings.task](request, answer, prompt)
+            return _POOLED_WORK[settings.task](request, answer, prompt, settings)
         room = self._room(settings, prompt)
         self._check_fit(prompt, room.expected)
         room = room.within(self._limits.cells - len(prompt.tokens))
@@ -185,6 +193,21 @@ class Intake:
             work = GuidedGeneration(self._compiled(constraint), *common)
         work.start()
         return work
+
+    def _check_against_the_model(self, settings: Settings) -> None:
+        size, width = self._model.vocabulary.size, self._model.embedding_width
+        for token, _ in settings.logit_bias:
+            if not 0 <= token < size:
+                raise RowError(
+                    "unsupported setting",
+                    f"`logit_bias` names the token {token}, and this model's ids go from 0 to "
+                    f"{size - 1}; take the ids from its own tokenizer",
+                )
+        if (settings.dimensions or 0) > width:
+            raise RowError(
+                "unsupported setting",
+                f"`dimensions` is {settings.dimensions}, and this model's embeddings have {width}",
+            )
 
     def _check_fit(self, prompt: Prompt, room: int) -> None:
         length, cells, batch = len(prompt.tokens), self._limits.cells, self._limits.batch_tokens

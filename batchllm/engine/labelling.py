@@ -20,7 +20,9 @@ WANTED_TOKENS = 16
 
 def margin_for(settings: Settings) -> float:
     """How far below the best a label's log probability must be before it is given up."""
-    return np.inf if settings.scores else _NEVER_DRAWN * settings.sampling.temperature
+    if settings.scores or settings.logit_bias:  # a bias can lift any label
+        return np.inf
+    return _NEVER_DRAWN * settings.sampling.temperature
 
 
 class Labelling(Generation):
@@ -72,6 +74,9 @@ class Labelling(Generation):
         while prefix:
             prefix = search.read((yield prefix))
 
+        share = float(np.exp(search.total())) if settings.explains else 1.0
+        if self._bias:
+            search.add_bias(self._bias)
         shares = search.at_least() - search.total()
         label = self._drawn(shares) if settings.is_random else int(shares.argmax())
         tokens = search.tokens_of(label)
@@ -82,7 +87,7 @@ class Labelling(Generation):
         answer.output_tokens = min(answer.output_tokens + len(tokens), answer.max_tokens)
         for at, token in enumerate(tokens if answer.logprobs is not None else ()):
             self._note_logprobs((yield tokens[:at]) if at else first, token)
-        if settings.explains and (share := float(np.exp(search.total()))) < LITTLE_PROBABILITY:
+        if share < LITTLE_PROBABILITY:
             answer.doubt = Doubt(share, (yield from self._wanted(first)))
 
     def _drawn(self, logprobs: Any) -> int:

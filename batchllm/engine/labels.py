@@ -142,6 +142,11 @@ class LabelSearch:
         self._trail.append(self._tree.nodes[int(self._next_nodes[best])])
         return self._trail[-1].prefix
 
+    def add_bias(self, bias: dict[int, float]) -> None:
+        """Once all paths are complete. Each gains the biases of its label's own tokens."""
+        for index in range(len(self._bounds)):
+            self._bounds[index] += sum(bias.get(token, 0) for token in self._tree.spelling(index))
+
     def at_least(self) -> NDArray[np.float64]:
         """Each label's log probability, over those of its paths that are complete."""
         return self._by_label(np.where(self._next_nodes == _COMPLETE, self._bounds, -np.inf))

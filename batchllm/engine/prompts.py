@@ -7,6 +7,7 @@ from datetime import datetime
 from functools import lru_cache
 from typing import Any
 
+from batchllm.engine import image_marks
 from batchllm.engine.llama.chat_template import ChatTemplate, Message
 from batchllm.engine.llama.model import Model
 from batchllm.engine.llama.vision import Picture
@@ -17,7 +18,7 @@ from batchllm.records import Settings, Span
 Spans = tuple[Span, ...] | None  # None if all the text is the row's
 _MAX_CACHED_CHARACTERS = 20_000
 # Lone surrogates, which no valid text holds. The first two go into what must not be one token.
-_BREAKER, _SPLITTER, _IMAGE_MARK = "\ud800", "\ud803", "\ud801"
+_BREAKER, _SPLITTER = "\ud800", "\ud803"
 _LOOKS_LIKE_A_MARKER = re.compile(r"<[|｜].+>|<.+[|｜]>")
 _PLAIN = ReplyFormat(expected=False)
 
@@ -62,22 +63,22 @@ class PromptEncoder:
         self._tokenize_cached = lru_cache(maxsize=64)(self._tokenize)
 
     def encode(self, messages: list[Message], spans: Spans, pictures: list[Picture]) -> Prompt:
+        return self._encode(*image_marks.marked(messages, spans, pictures), pictures)
+
+    def _encode(self, messages: list[Message], spans: Spans, pictures: list[Picture]) -> Prompt:
         safe = [self._defused(message, index, spans) for index, message in enumerate(messages)]
         if self._embed:
             tokens = self._framed(self._text_tokens(safe[-1]["content"]))
             return Prompt(tokens, (Block(0, len(tokens)),))
-        if pictures:
-            last = next((m for m in reversed(safe) if m["role"] == "user"), safe[-1])
-            last["content"] = _IMAGE_MARK * len(pictures) + last["content"]
         if self.template:
             text, phase = self.template.render(safe)
         else:
             text, phase = safe[0]["content"], Phase.ANSWERING
 
-        first, *after_pictures = text.split(_IMAGE_MARK)
+        first, others = image_marks.split(text, pictures)
         tokens = self._with_one_bos(self._text_tokens(first))
         blocks = []
-        for picture, following in zip(pictures, after_pictures, strict=True):
+        for picture, following in others:
             blocks.append(Block(len(tokens), len(tokens) + picture.cells, picture))
             tokens += picture.stand_ins() + self._text_tokens(following)
         has_begun = messages[-1]["role"] == "assistant" and bool(messages[-1]["content"])
@@ -89,11 +90,12 @@ class PromptEncoder:
     ) -> Prompt | None:
         """Cut the ends off the row's longest values until the prompt fits, if that can do it."""
         best = None
+        messages, spans = image_marks.marked(messages, spans, pictures)
         lengths = [span.end - span.start for span in spans or () if span.may_be_cut]
         fits, too_long = 0, max(lengths, default=0)
         while too_long - fits > 1:
             length = min((fits + too_long) // 2, 2 * fits + 8 * limit)
-            prompt = self.encode(*_cut(messages, spans or (), length), pictures)
+            prompt = self._encode(*_cut(messages, spans or (), length), pictures)
             if len(prompt.tokens) <= limit:
                 best, fits = prompt, length
             else:

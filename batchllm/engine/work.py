@@ -7,7 +7,7 @@ import numpy as np
 from batchllm.engine.llama.context import Floats
 from batchllm.engine.prompts import Prompt
 from batchllm.engine.sequence import Sequence
-from batchllm.records import Answer, Request
+from batchllm.records import Answer, Request, Settings
 
 
 class Work(ABC):
@@ -32,6 +32,13 @@ class Work(ABC):
 
 
 class Embedding(Work):
+    def __init__(
+        self, request: Request, answer: Answer, prompt: Prompt, settings: Settings
+    ) -> None:
+        super().__init__(request, answer, prompt)
+        self._dimensions = settings.dimensions
+
     def read(self, output: Floats) -> None:
+        output = output[: self._dimensions]
         self.answer.embedding = output / (np.sqrt(output @ output) or np.float32(1))
         self.done = True

@@ -11,6 +11,7 @@ from batchllm.job import openai_lines
 from batchllm.job.conditions import ANSWER_VARIABLES
 from batchllm.job.items import ITEM_VARIABLES
 from batchllm.job.jinja import expression_for
+from batchllm.job.messages import CONVERSATIONS
 from batchllm.job.mistakes import Location, Mistakes
 from batchllm.job.spec import Spec
 from batchllm.job.tasks import Step
@@ -18,6 +19,7 @@ from batchllm.records import Row
 from batchllm.task_kinds import task_for
 
 OWN_PROMPT_COLUMNS = ("messages", "prompt", "body")
+_MAY_HOLD_A_PROMPT = {*OWN_PROMPT_COLUMNS, CONVERSATIONS}
 _FIRST_ROWS = 50
 
 
@@ -65,11 +67,11 @@ def check_columns(
             if name == "item" and location[-1] == "images":
                 advice = " `images: item` needs an `each` that is just a column's name."
             mistakes.add(location, f"'{name}' is not a column of the inputs.{advice} {listed}")
-    if found and needs_prompt and check_inputs and not set(found) & set(OWN_PROMPT_COLUMNS):
+    if found and needs_prompt and check_inputs and not set(found) & _MAY_HOLD_A_PROMPT:
         mistakes.add(
             (),
-            "the inputs have no `prompt` or `messages` column, so the job needs a template, as in "
-            f"`prompt: '{{{{ {expression_for(found[-1][:40])} }}}}'`. {listed}",
+            "the inputs have no `prompt`, `messages` or `conversations` column, so the job needs a "
+            f"template, as in `prompt: '{{{{ {expression_for(found[-1][:40])} }}}}'`. {listed}",
         )
     _check_braces(steps, found, mistakes)
     task = openai_lines.is_line(first_row) and task_for(openai_lines.endpoint(first_row))
@@ -102,7 +104,7 @@ def _columns_found(
             for row in batch.rows:
                 first_row = first_row or row
                 found |= dict.fromkeys(row)
-            has_prompt = not needs_prompt or any(name in found for name in OWN_PROMPT_COLUMNS)
+            has_prompt = not needs_prompt or any(name in found for name in _MAY_HOLD_A_PROMPT)
             if found and has_prompt and required <= found.keys():
                 break
     except InputChangedError:  # the next listing will not have it

@@ -11,9 +11,10 @@ from typing import Literal
 
 from batchllm.job.conditions import Condition
 from batchllm.job.items import Each
+from batchllm.job.messages import CONVERSATIONS, chat_column
 from batchllm.job.spec import ModelSpec, PromptKeys, SamplingKeys, Spec
 from batchllm.job.templates import Template
-from batchllm.records import Constraint, Modelfile, Settings
+from batchllm.records import Constraint, Modelfile, Row, Settings
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,12 @@ class Step:
         """The row's columns that hold images. `images: item` stands for the column of `each`."""
         listed = self.each_column
         return [listed if listed and name == "item" else name for name in self.keys.images]
+
+    def columns_in(self, row: Row) -> tuple[str, ...]:
+        """With `conversations`, in the rows that take their messages from there."""
+        if "messages" in self.columns and chat_column(row) == CONVERSATIONS:
+            return (*self.columns, CONVERSATIONS)
+        return self.columns
 
 
 @dataclass(frozen=True, eq=False)

@@ -23,10 +23,18 @@ class Results:
         self._samples = {task.name: task.samples for task in job.tasks}
         self._entries_a_row = max(t.size for t in tables.values()) * len(self._samples)
         self._entries_a_row //= max(1, selection.rows)
+        exploded = next((step.each for step in job.steps if step.name == explode), None)
+        # The tables in which some OpenAI lines ask for several answers, by model.
+        self._split_lines = {
+            task.name: table
+            for task, table in tables.items()
+            if not (task.step.name or task.step.prompt) and table.has_items
+        }
+        self.has_items = exploded is not None or bool(self._split_lines)
         self._steps = [
             StepColumns(
                 {task: table for task, table in tables.items() if task.step is step},
-                is_exploded=bool(step.each) and step.name == explode,
+                is_exploded=self.has_items and step.name == explode,
             )
             for step in job.steps
         ]
@@ -34,8 +42,6 @@ class Results:
         named = zip(job.steps, self._steps, strict=True)
         # The column with each step's answer.
         self.main_columns = {step.name: step.name or columns.main for step, columns in named}
-        exploded = next((step.each for step in job.steps if step.name == explode), None)
-        self.has_items = exploded is not None
         # A document is held once, however many of its chunks have a row.
         self._repeated = {
             field.name
@@ -87,6 +93,14 @@ class Results:
                     yield table, before + start + np.sort(numbers)
             before += len(origins[0])
 
+    def choices(self, model: str, row: int, sample: int) -> list[int]:
+        """For each answer that an OpenAI line asks for, which of its `n` it is."""
+        if not (table := self._split_lines.get(model)):
+            return [0]
+        cell = row * table.samples + sample
+        entries = table.entries_of(range(cell, cell + 1))
+        return list(map(int, table.choices[entries.start : entries.stop]))
+
     def _joined(self, model: str, carried: list[Any], first_row: int) -> tuple[pa.Table, Any]:
         samples, count = self._samples[model], len(carried[0])
         cells = range(first_row * samples, (first_row + count) * samples)
@@ -103,7 +117,13 @@ class Results:
             for name, column in columns.items():
                 picked = values if is_exploded else shown
                 ours[name] = column if are_as_they_come else column.take(picked)
-        carried = carried if are_as_they_come else [column.take(rows) for column in carried]
+        if not are_as_they_come:
+            picks = dict.fromkeys(self._inputs.names, rows)
+            if self._split_lines and "body" in picks:  # once, as it holds all of the line's texts
+                is_later = ours["item_index"].fill_null(0).to_numpy() > 0
+                picks["body"] = pa.array(rows, mask=is_later)
+            all_picks = [rows] * len(_ORIGIN) + list(picks.values())
+            carried = [column.take(pick) for column, pick in zip(carried, all_picks, strict=True)]
         ours |= dict(zip(_ORIGIN, carried, strict=False))
         ordered = [*carried[len(_ORIGIN) :], *(ours[name] for name in self._order)]
         return pa.table(ordered, schema=self.schema), rows

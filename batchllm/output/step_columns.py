@@ -51,7 +51,7 @@ class StepColumns:
         self._answers = {model: table.answers(stored) for model, table in self._tables.items()}
         names += [name for name in possible if self._first(name) is not None]
         self._names = sorted(names, key=ANSWER_COLUMNS.index)
-        self._width = len(self._first("embedding") or []) if "embedding" in names else 0
+        self._width = self._common_width() if "embedding" in names else 0
         self.main = "parsed" if "parsed" in names else self._settings.kind.column
         if "parsed" in names and self._settings.constraint:
             self._parsed_type = parsed_type(self._settings.constraint.source, self._scan("output"))
@@ -65,10 +65,19 @@ class StepColumns:
         values = (answers.first(column) for answers in self._answers.values())
         return next((value for value in values if value is not None), None)
 
+    def _common_width(self) -> int:
+        """Of the embeddings, or 0 if OpenAI lines have asked for several `dimensions`."""
+        width = len(self._first("embedding") or [])
+        if any(file.any_shortened for table in self._tables.values() for file in table.files):
+            for column in self._scan("embedding"):
+                if pc.any(pc.not_equal(pc.list_value_length(column), width)).as_py():
+                    return 0
+        return width
+
     def take(self, model: str, cells: range) -> tuple[Columns, NDArray[np.bool_], NDArray[np.intp]]:
         """The next cells' columns, and for each value whether it is answered, and its cell."""
         table, prefix = self._tables[model], f"{self._step.name}_" if self._step.name else ""
-        items = table.items(cells) if self._step.each else None
+        items = table.items(cells) if self._step.each or self.is_exploded else None
         answers = self._answers[model].take(len(items.indexes) if items else len(cells))
         columns = self._columns(answers, items)
         is_answered = np.asarray(pc.is_valid(columns[f"{prefix}finish_reason"]))

@@ -27,6 +27,8 @@ _PROMPT_KEYS = ("system", "prompt", "each", "check", "when", "images", "truncate
 class Identity:
     files: ModelFiles | None  # None if the model is not at hand, and was not to be fetched
     shaping: dict[str, Any]  # the files' digests and the settings
+    # Its digest. Without `images` it is no part of the setup, but of each request that holds one.
+    projector: str = ""
 
     @property
     def setup(self) -> str:
@@ -37,8 +39,9 @@ class FileWatch:
     """Answers are stored under a hash taken earlier, so the files must still have that hash."""
 
     def __init__(self, identity: Identity) -> None:
+        digests = identity.shaping | {"mmproj": identity.projector}
         self._digests = {
-            Path(getattr(identity.files, field)): identity.shaping[name]
+            Path(getattr(identity.files, field)): digests[name]
             for name, field in _FILES.items()
             if identity.files and getattr(identity.files, field)
         }
@@ -83,10 +86,11 @@ def identify(
     identities = {}
     for task in job.tasks:
         images = bool(task.step.keys.images)
-        sources = (task.model.source, task.model.mmproj if images else None, task.model.lora)
+        may_see = images or (not task.step.prompt and task.settings.kind.writes_text)
+        sources = (task.model.source, task.model.mmproj if may_see else None, task.model.lora)
         try:
             files = found[sources] = found.get(sources) or resolver.files(*sources)
-            files = files if images else replace(files, mmproj=None)
+            files = files if may_see else replace(files, mmproj=None)
             paths = {name: getattr(files, field) for name, field in _FILES.items()}
             digests = {n: model_digest(Path(path), log.info) for n, path in paths.items() if path}
         except (NotFetchedError, ModelError):
@@ -94,11 +98,13 @@ def identify(
                 raise
             recorded = manifest.tasks.get(task.label, {})
             digests = {name: recorded[name] for name in _FILES if name in recorded}
-            identities[task] = Identity(None, digests | task.settings.shaping())
+            projector = digests.get("mmproj") or recorded.get("projector", "")
+            identities[task] = Identity(None, digests | task.settings.shaping(), projector)
             continue
         if images and not files.mmproj:
             raise ModelError(f"The model '{task.name}' needs an `mmproj` to see images.")
-        identities[task] = Identity(files, digests | task.settings.shaping())
+        projector = digests["mmproj"] if images else digests.pop("mmproj", "")
+        identities[task] = Identity(files, digests | task.settings.shaping(), projector)
     return identities
 
 
@@ -107,12 +113,14 @@ def description(task: Task, identity: Identity, kv_type: str) -> dict[str, Any]:
     more = {name: getattr(task.step.keys, name) for name in _PROMPT_KEYS}
     more |= {"max_tokens": task.settings.max_tokens, "samples": task.samples}
     more |= {"kv_type": kv_type} if kv_type in LOSSY_CACHES else {}
+    if identity.projector and "mmproj" not in identity.shaping:
+        more["projector"] = identity.projector
     return dict(json.loads(json.dumps(identity.shaping | more | {"modelfile": task.modelfile})))
 
 
 def recorded_setup(described: dict[str, Any]) -> str:
     """The setup of a task that the manifest describes."""
-    others = (*_PROMPT_KEYS, "max_tokens", "samples", "modelfile", "kv_type")
+    others = (*_PROMPT_KEYS, "max_tokens", "samples", "modelfile", "kv_type", "projector")
     return Identity(None, {n: value for n, value in described.items() if n not in others}).setup
 
 

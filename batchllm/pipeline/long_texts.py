@@ -1,4 +1,4 @@
-"""Long prompts wait in a scratch file, as DuckDB holds thousands of rows at a time."""
+"""Long prompts and their images wait in a file, as DuckDB holds thousands of rows at a time."""
 
 import shutil
 import zlib
@@ -19,18 +19,21 @@ def sort_key(text: str) -> str:
 
 class LongTexts:
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self.path = path
 
     def add(self, text: str) -> tuple[int, int]:
         """Returns the offset and size to read it back with."""
-        with self._path.open("ab") as file:
-            return file.tell(), file.write(text.encode())
+        return self.add_bytes(text.encode())
+
+    def add_bytes(self, data: bytes) -> tuple[int, int]:
+        with self.path.open("ab") as file:
+            return file.tell(), file.write(data)
 
     def copy_from(self, other: "LongTexts") -> None:
-        if other._path.exists():
-            shutil.copyfile(other._path, self._path)
+        if other.path.exists():
+            shutil.copyfile(other.path, self.path)
 
     def read(self, offset: int, size: int) -> str:
-        with self._path.open("rb") as file:
+        with self.path.open("rb") as file:
             file.seek(offset)
             return file.read(size).decode()

@@ -1,18 +1,24 @@
 """A row's messages, from the job's templates, the row's own and a Modelfile's."""
 
 import re
+from typing import NamedTuple
 
 from batchllm.errors import RowError
-from batchllm.job import openai_lines
-from batchllm.job.messages import Message, row_messages
+from batchllm.job.messages import Chat, InlineImage, Message, chat_column, read_chat
 from batchllm.job.tasks import Task
 from batchllm.job.templates import Template
-from batchllm.records import Modelfile, Row, Settings, Span
-from batchllm.texts import is_missing
+from batchllm.records import Modelfile, Place, Row, Settings, Span
 
 _OWN_PROMPT = Template("{{ prompt }}")
 # Only the worker knows the vocabulary. Where this matches, it is told which text is the row's.
 _MAY_BE_A_CONTROL_TOKEN = re.compile(r"<[^\s<>]+>|\[[^\s\[\]]+\]|[\[\]]\S*~\S*[\[\]]")
+
+
+class Asked(NamedTuple):
+    """What one of an OpenAI line's answers is to."""
+
+    chat: Chat
+    settings: Settings
 
 
 class MessageMaker:
@@ -28,17 +34,20 @@ class MessageMaker:
         self._marks_rows = task.settings.raw or task.settings.truncate or has_markers
 
     def messages(
-        self, row: Row, answers: Row
-    ) -> tuple[list[Message], tuple[Span, ...] | None, Settings | None]:
+        self, row: Row, answers: Row, asked: Asked | None
+    ) -> tuple[list[Message], tuple[Span, ...] | None, tuple[InlineImage, ...]]:
         system, prompt = self._step.system, self._step.prompt
         own: list[Message] = []
-        settings = None
+        images: tuple[InlineImage, ...] = ()
+        is_raw = (asked.settings if asked else self._task.settings).raw
         if not prompt:
-            if openai_lines.is_line(row):
-                own, settings = openai_lines.read_line(row, self._task.settings)
-                system = None if settings.raw else system
-            elif not is_missing(row.get("messages")) and row["messages"] != "":
-                own = row_messages(row["messages"])
+            if asked:
+                own, images = asked.chat
+                system = None if is_raw else system
+            elif column := chat_column(row):
+                own, images = read_chat(row[column], column)
+                if images and not self._step.keys.kind.writes_text:
+                    raise RowError("image", "`task: embed` takes no images")
                 if len(own) > 1 and not self._step.keys.is_a_chat:
                     raise RowError("bad messages", "`raw` and `task: embed` take one text")
             else:
@@ -46,7 +55,6 @@ class MessageMaker:
             if own and own[0]["role"] == "system":
                 system = None
 
-        is_raw = (settings or self._task.settings).raw
         marks = self._marks_rows or is_raw
         # Each message, and the stretches of it that are the row's.
         parts: list[tuple[Message, list[tuple[int, int]]]] = []
@@ -64,12 +72,18 @@ class MessageMaker:
             parts[start:start] = [(message, []) for message in self._modelfile.messages]
 
         messages = [message for message, _ in parts]
+        if images:  # the row's own messages are the last
+            added = len(messages) - len(own)
+            images = tuple(
+                image._replace(place=Place(image.place.message + added, image.place.offset))
+                for image in images
+            )
         if not marks:
-            return messages, None, settings
+            return messages, None, images
         spans = tuple(
             # A row's own system message is an instruction, and those are never cut.
             Span(index, start, end, not (own and message in own and message["role"] == "system"))
             for index, (message, marked) in enumerate(parts)
             for start, end in marked
         )
-        return messages, spans, settings
+        return messages, spans, images

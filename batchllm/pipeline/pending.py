@@ -100,11 +100,13 @@ class Pending:
         windows, width = _SAMPLE_WINDOWS, SAMPLE_WIDTH
         if self.rows <= windows * width:
             requests = [request for request, _ in self]
-            return Sample(len(requests), [requests], [])
+            has_images = any(request.extras.images for request in requests)
+            return Sample(len(requests), [requests], [], has_images)
         starts = [self.rows * window // windows for window in range(windows)]
         picked: list[list[Request]] = [[] for _ in starts]
         longest: list[tuple[int, int, Request]] = []
         offset = distinct = 0
+        has_images = False
         for table in read_parquet(self._path, 4096):
             for window, start in zip(picked, starts, strict=True):
                 part = table[max(0, start - offset) : max(0, start + width - offset)]
@@ -126,13 +128,18 @@ class Pending:
             repeats = [pc.equal(table[name][1:], table[name][:-1]).to_numpy() for name in _IDENTITY]
             distinct += len(table) - int(np.all(repeats, axis=0).sum())
             offset += len(table)
-        return Sample(distinct, picked, [request for _, _, request in longest])
+            has_images |= table["images"].null_count < len(table)
+        return Sample(distinct, picked, [request for _, _, request in longest], has_images)
 
     def _request(self, ticket: int, row: dict[str, Any]) -> Request:
         chosen = self._tasks[row["step"]]
         key = Key(chosen.table.setup, row["request"], row["repeat"], row["sample"])
         extras = pickle.loads(row["extras"]) if row["extras"] else _NO_EXTRAS
-        tail = row["tail"]
+        tail, file = row["tail"], chosen.files[row["unit"]]
         if row["long_size"]:
-            tail = chosen.files[row["unit"]].long_texts.read(row["long_at"], row["long_size"])
+            tail = file.long_texts.read(row["long_at"], row["long_size"])
+        if extras.images:  # each run has the prompts in another folder
+            path = str(file.long_texts.path)
+            found = (image._replace(path=path) if image.place else image for image in extras.images)
+            extras = extras._replace(images=tuple(found))
         return Request(ticket, key, row["step"], chosen.head + tail, extras)

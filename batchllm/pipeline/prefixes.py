@@ -22,19 +22,22 @@ def _hash(text: str) -> bytes:
 class PrefixHasher:
     def __init__(self, folder: Path, job: Job) -> None:
         self._path, first = folder / _FILE, job.steps[0]
-        self._images, self._columns = first.image_columns, first.columns
+        self._images, self._columns_in = first.image_columns, first.columns_in
         self._reads_whole_row = job.reads_whole_rows
         self._all_columns = list(dict.fromkeys(name for step in job.steps for name in step.columns))
+        self._later_steps_read_more = len(self._all_columns) > len(first.columns)
         self._path.touch()
 
     def add(self, batch: RowBatch) -> None:
         hashes = bytearray()
         for row in batch.rows:
-            text = "".join([str(row.get(name) or "") for name in self._columns])
+            columns = self._columns_in(row)
+            text = "".join([str(row.get(name) or "") for name in columns])
             images = "".join([str(row.get(name)) for name in self._images])
             whole = text
-            if self._reads_whole_row or len(self._all_columns) > len(self._columns):
-                names = row if self._reads_whole_row else self._all_columns
+            if self._reads_whole_row or self._later_steps_read_more:
+                every = dict.fromkeys([*self._all_columns, *columns])
+                names = row if self._reads_whole_row else every
                 whole = "".join([str(row.get(name) or "") for name in names])
             hashes += _hash(images or (text or whole)[:PREFIX_CHARACTERS]) + _hash(images + whole)
         with self._path.open("ab") as file:

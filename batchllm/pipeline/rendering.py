@@ -5,15 +5,17 @@ import json
 import pickle
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import product
 
 import orjson
 
 from batchllm.errors import RowError
+from batchllm.job import openai_lines
 from batchllm.job.conditions import Condition
 from batchllm.job.items import ITEM_VARIABLES
 from batchllm.job.messages import Message
 from batchllm.job.tasks import Task
-from batchllm.pipeline.messages import MessageMaker
+from batchllm.pipeline.messages import Asked, MessageMaker
 from batchllm.pipeline.repeats import origin_of
 from batchllm.pipeline.request_files import Kind, RequestBatch
 from batchllm.records import Answer, Extras, Image, Modelfile, Row, RowBatch
@@ -99,6 +101,8 @@ class Renderer:
         for condition in self._row_conditions:
             if not condition.holds(row, answers):
                 return self._skip()
+        if not self._step.prompt and openai_lines.is_line(row):
+            return self._add_line(batch, index, answers)
         if not self._step.each:
             return self._add_request(batch, index, answers)
         if not (items := self._step.each.items(row, answers)):
@@ -110,6 +114,32 @@ class Renderer:
             except RowError as error:
                 self._add_failure(error, batch, index, earlier, item)
             if self._size > _BATCH_CHARACTERS:  # each item's prompt may hold the whole row
+                self._flush()
+        return None
+
+    def _add_line(self, batch: RowBatch, index: int, answers: Row) -> None:
+        """A line that asks for several answers has an item for each text and choice.
+
+        Its choices are identical requests, so each is a sample of its own if they are sampled.
+        """
+        chats, choices, settings = openai_lines.read_line(batch.rows[index], self._task.settings)
+        if len(chats) == choices == 1:
+            return self._add_request(batch, index, answers, Asked(chats[0], settings))
+        if self._step.name:
+            raise RowError(
+                "unsupported setting", "`n` above 1 and several texts need a job without `steps`"
+            )
+        shows_texts = len(chats) > 1 and (self._keep is None or "body" in self._keep)
+        for number, (chat, choice) in enumerate(product(chats, range(choices))):
+            requests, at = self._requests, len(self._requests.hashes)
+            requests.item_indexes[at], requests.choices[at] = number, choice
+            if shows_texts:
+                requests.items[at] = json.dumps(chat.messages[0]["content"], ensure_ascii=False)
+            try:
+                self._add_request(batch, index, answers, Asked(chat, settings))
+            except RowError as error:
+                self._add_failure(error, batch, index, _NO_EARLIER)
+            if self._size > _BATCH_CHARACTERS:
                 self._flush()
         return None
 
@@ -158,9 +188,15 @@ class Renderer:
                 message = message.replace(text, f"<{name}>") if len(text) > 3 else message
         return message
 
-    def _add_request(self, batch: RowBatch, index: int, answers: Row) -> None:
-        messages, spans, settings = self._messages(batch.rows[index], answers)
+    def _add_request(
+        self, batch: RowBatch, index: int, answers: Row, asked: Asked | None = None
+    ) -> None:
+        messages, spans, inline = self._messages(batch.rows[index], answers, asked)
+        settings = asked.settings if asked else None
         images = self._images(batch, index, answers) if self._step.keys.images else ()
+        for place, data, image_digest in inline:  # the writer finds them a file
+            images += (Image("", image_digest, place=place),)
+            self._requests.image_bytes[image_digest] = data
         if not images and not _last_text(messages).strip():
             raise RowError("missing value", "the prompt is empty; use `when:` to skip such rows")
 
@@ -184,6 +220,7 @@ class Renderer:
             requests.extras[len(requests.hashes)] = Extras(spans, images, settings)
             for image in images:
                 digest.update(image.key.encode())
+                digest.update(b"@%d:%d;" % image.place if image.place else b"")
             if settings and settings.shaping() != self._task.settings.shaping():
                 digest.update(json.dumps(settings.shaping(), sort_keys=True).encode())
         requests.hashes.append(digest.digest()[:16])

@@ -17,7 +17,7 @@ _FILE = "origins.parquet"
 
 def origin_of(row: Row, step: Step) -> bytes:
     """A hash of the row's values behind a prompt, which is not known before the earlier steps."""
-    values = json.dumps([row.get(name) for name in step.columns], default=str)
+    values = json.dumps([row.get(name) for name in step.columns_in(row)], default=str)
     return hashlib.sha256(values.encode()).digest()[:16]
 
 

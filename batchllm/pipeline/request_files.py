@@ -1,7 +1,8 @@
 """One task's requests for one unit, as files: their keys alone, and with their prompts.
 
 There is an entry for each row and sample, which together are a *cell*. Under `each`, a cell has an
-entry for each item, or else one that stands for it.
+entry for each item, or else one that stands for it. An OpenAI line that asks for several answers
+has items too.
 """
 
 import json
@@ -33,10 +34,12 @@ KEYS = pa.schema(
         "place": pa.int64(),
         "cell": pa.int64(),  # row * samples + sample
         "item_index": pa.int32(),
+        "choice": pa.int16(),  # which of an OpenAI line's `n`
         "request": pa.binary(16),
         "kind": pa.int8(),
         "random": pa.bool_(),
         "max_tokens": pa.int32(),
+        "holds_images": pa.bool_(),  # inside its messages
         "unchecked": pa.bool_(),  # an answer to it has yet to pass `check`
         "error": pa.string(),
         "item": pa.string(),  # JSON, if the results show it
@@ -71,9 +74,11 @@ class RequestBatch:
     extras: dict[int, Extras] = field(default_factory=dict)
     settled: dict[int, tuple[Kind, Answer | None]] = field(default_factory=dict)
     item_indexes: dict[int, int] = field(default_factory=dict)
+    choices: dict[int, int] = field(default_factory=dict)
     items: dict[int, str] = field(default_factory=dict)
     row_values: dict[int, bytes] = field(default_factory=dict)
     values: dict[int, bytes] = field(default_factory=dict)
+    image_bytes: dict[str, bytes] = field(default_factory=dict)  # from messages, by their digest
 
 
 class RequestFile(NamedTuple):
@@ -82,6 +87,8 @@ class RequestFile(NamedTuple):
     digest: int  # of its keys
     any_random: bool
     any_retried: bool  # by the pass of `check` that made it
+    any_shortened: bool  # by `dimensions`
+    any_inline_images: bool
 
     @property
     def path(self) -> Path:
@@ -103,7 +110,7 @@ class RequestWriter:
         self._prompts = pq.ParquetWriter(prompts / _FILE, PROMPTS, **_FORMAT)
         self.long_texts = LongTexts(prompts / _LONG_TEXTS)
         self._size = self._cells = self._digest = 0
-        self._any_random = self.any_retried = False
+        self._any_random = self.any_retried = self._any_shortened = self._any_inline_images = False
 
     def add(self, batch: RequestBatch) -> None:
         count = len(batch.hashes)
@@ -112,11 +119,24 @@ class RequestWriter:
         max_tokens = np.full(count, self._settings.max_tokens, np.int32)
         sparse: dict[str, dict[int, Any]] = {name: {} for name in PROMPTS.names}
         sparse |= {"item": batch.items, "row_values": batch.row_values, "values": batch.values}
+        choice, holds_images = np.zeros(count, np.int16), np.zeros(count, bool)
+        choice[list(batch.choices)] = list(batch.choices.values())
+        # Beside the prompts, so that they are cached with them.
+        extents = {
+            name: self.long_texts.add_bytes(data) for name, data in batch.image_bytes.items()
+        }
         for at, extras in batch.extras.items():
+            if any(image.place for image in extras.images):
+                holds_images[at] = True
+                stored = (
+                    i._replace(extent=extents[i.digest]) if i.place else i for i in extras.images
+                )
+                extras = extras._replace(images=tuple(stored))
             sparse["extras"][at] = pickle.dumps(extras)
             sparse["images"][at] = "".join(image.key for image in extras.images) or None
             if extras.settings:
                 random[at], max_tokens[at] = extras.settings.is_random, extras.settings.max_tokens
+                self._any_shortened |= bool(extras.settings.dimensions)
         for at, (kind[at], answer) in batch.settled.items():
             random[at] = False
             if answer:
@@ -133,10 +153,12 @@ class RequestWriter:
             "place": np.arange(self._size, self._size + count),
             "cell": cells - 1,
             "item_index": item_index,
+            "choice": choice,
             "request": batch.hashes,
             "kind": kind,
             "random": random,
             "max_tokens": max_tokens,
+            "holds_images": holds_images,
             "unchecked": unchecked,
             "attempt": np.ones(count, np.int8),
             "tail": tails,
@@ -152,6 +174,7 @@ class RequestWriter:
         self._keys.write_table(table.select(KEYS.names))
         self._size += len(table)
         self._any_random |= bool(table["random"].to_numpy().any())
+        self._any_inline_images |= bool(table["holds_images"].to_numpy().any())
         self._digest = zlib.crc32(request_bytes(table["request"]), self._digest)
 
     def close(self) -> None:
@@ -159,6 +182,8 @@ class RequestWriter:
         self._prompts.close()
         facts = {"size": self._size, "digest": self._digest}
         facts |= {"any_random": self._any_random, "any_retried": self.any_retried}
+        facts |= {"any_shortened": self._any_shortened}
+        facts |= {"any_inline_images": self._any_inline_images}
         for folder in self._folders:
             (folder / _FACTS).write_text(json.dumps(facts))
 

@@ -69,7 +69,9 @@ class RequestTable:
         settings: Settings,
         samples: int,
         files: list[RequestFile],
+        projector: str = "",
     ) -> None:
+        self._projector = projector
         self._database, self._log, self._settings = database, log, settings
         self.setup, self.samples, self.files = setup, samples, files
         self.starts: list[int] = np.cumsum([0, *(file.size for file in files)]).tolist()
@@ -81,7 +83,7 @@ class RequestTable:
     def with_files(self, files: list[RequestFile], is_checked: bool) -> "RequestTable":
         """The same entries after a pass of their check."""
         common = (self._database, self._log, self.setup, self._settings, self.samples)
-        table = RequestTable(*common, files)
+        table = RequestTable(*common, files, self._projector)
         table.repeats, table.is_checked = self.repeats, is_checked
         return table
 
@@ -104,6 +106,15 @@ class RequestTable:
     def _cell_starts(self) -> NDArray[np.intp]:
         assert self._item_indexes is not None
         return np.append(np.flatnonzero(self._item_indexes <= 0), self.size)
+
+    @property
+    def has_items(self) -> bool:
+        return self._item_indexes is not None
+
+    @cached_property
+    def choices(self) -> NDArray[np.int16]:
+        """For each entry, which of its OpenAI line's `n` it is."""
+        return np.asarray(self._column("choice"))
 
     def of_kind(self, kind: Kind) -> Mask:
         return np.asarray(self._kinds == kind)
@@ -141,8 +152,14 @@ class RequestTable:
 
     def keyed(self, files: dict[int, RequestFile]) -> str:
         """SQL for some units' requests with their whole keys. Identical greedy ones share one."""
+        columns = "*"
+        if any(file.any_inline_images for file in files.values()):
+            # Their answers depend on the projector too. The key filter reads only the first half.
+            second_half = f"left(md5(hex(request) || {literal(self._projector)}), 16)"
+            mixed = f"unhex(left(hex(request), 16) || {second_half})"
+            columns = f"* REPLACE (if(holds_images, {mixed}, request) AS request)"
         entries = f"""(
-            SELECT *, {by_file(files)} AS unit,
+            SELECT {columns}, {by_file(files)} AS unit,
                    {by_file(self.starts[n] for n in files)} + place AS position,
                    if(random, (cell % {self.samples})::INTEGER, 0) AS sample
             FROM {scan(*(file.path for file in files.values()))})"""

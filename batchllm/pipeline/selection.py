@@ -93,7 +93,7 @@ class Selection:
         found = np.zeros((count, len(State)), np.int64)
         for name in self.job.model_names:
             tables = [self.table(task) for task in self.job.tasks if task.name == name]
-            if self.job.spec.each:
+            if self.job.spec.each or (not self.job.spec.steps and tables[0].has_items):
                 are_shown = ~tables[0].of_kind(Kind.NO_ITEMS)
                 states, owners = tables[0].states[are_shown], tables[0].for_entries(groups)
                 owners = owners[are_shown]
@@ -127,10 +127,9 @@ class Selection:
                 self.workspace,
                 list(self._files(task, [], versions, numbers).values()),
             )
-            setup = workspace.identities[task].setup
-            table = RequestTable(
-                workspace.database, workspace.log, setup, task.settings, task.samples, files
-            )
+            identity = workspace.identities[task]
+            common = (workspace.database, workspace.log, identity.setup, task.settings)
+            table = RequestTable(*common, task.samples, files, identity.projector)
             if any(file.any_random for file in files):
                 table.repeats = self._count_repeats(task, table)
             self._unchanged[task] = _Level(table, versions)

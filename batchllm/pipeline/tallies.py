@@ -47,7 +47,7 @@ class Tally:
 class Tallies:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace, self._cache, self._key = workspace, workspace.cache, workspace.staging.key
-        setups = [identity.setup for identity in workspace.identities.values()]
+        setups = [each.setup + each.projector for each in workspace.identities.values()]
         self._setups = digest_of(setups, workspace.job.spec.resources.kv_type)
         self._counted: dict[Unit, Tally] = {}  # by this process
         self._signature = cache(lambda part: signature_of(workspace.layout.answers / part))

@@ -88,7 +88,7 @@ class ModelRuns:
 
         some = [request for request, _ in islice(outliers(), SAMPLE_WIDTH)]
         longest = nlargest(2, (request for request, _ in outliers()), lambda r: len(r.messages))
-        sample = Sample(len(too_long), [some], longest)
+        sample = Sample(len(too_long), [some], longest, sample.has_images)
         try:
             plan = self.plan(group, sample)
         except ResourceError:

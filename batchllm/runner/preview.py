@@ -130,14 +130,13 @@ def try_job(job: Job, count: int, stopper: Stopper, observer: Observer) -> Trial
         models = runs.summary.models
         start_up = time.monotonic() - began - sum(progress.seconds for progress in models)
         seconds = sum(_scaled(p, whole.get(p.label), total / tried) for p in models)
-        shown, asked = _with_prompts(selection, rows, runs.doubts)
+        results = Results(selection)
+        shown, asked = _with_prompts(selection, results, rows, runs.doubts)
         plans = {progress.label: progress.plan for progress in models}
         ran = (group for group in answering.groups if group.label in plans)
         thinking = [each for group in ran for each in _thinking(group, plans[group.label])]
     steps = [step.name for step in job.steps]
-    return Trial(
-        shown, asked, thinking, steps, bool(job.spec.each), total, tried, start_up + seconds
-    )
+    return Trial(shown, asked, thinking, steps, results.has_items, total, tried, start_up + seconds)
 
 
 def _scaled(progress: Progress, whole: Plan | None, factor: float) -> float:
@@ -158,7 +157,7 @@ def _scaled(progress: Progress, whole: Plan | None, factor: float) -> float:
 
 
 def _with_prompts(
-    selection: Selection, rows: Mask, doubts: dict[Key, Doubt]
+    selection: Selection, results: Results, rows: Mask, doubts: dict[Key, Doubt]
 ) -> tuple[list[Row], list[dict[str | None, Asked]]]:
     """A step with `each` shows its first item's prompt."""
     job, database = selection.job, selection.workspace.database
@@ -175,21 +174,17 @@ def _with_prompts(
         )
         for position, request in sorted(requests, key=lambda pair: pair[0]):
             number, sample = divmod(int(cells[position]), task.samples)
-            key = (
-                number,
-                task.name,
-                sample,
-                int(items.indexes[position]) if job.spec.each else None,
-            )
+            index = int(items.indexes[position])
+            key = (number, task.name, sample, index if results.has_items and index >= 0 else None)
             messages = json.loads(request.messages)[0 if task.settings.kind.writes_text else -1 :]
             asked = Asked(messages, doubts.get(request.key))
             entries.setdefault(key, {}).setdefault(task.step.name, asked)
     shown, prompts = [], []
-    for results, numbers in Results(selection).numbered():
+    for joined, numbers in results.numbered():
         # A row that repeats a tried one has an answer too, but was not asked for.
-        for row, number in zip(rows_of([results]), numbers.tolist(), strict=True):
+        for row, number in zip(rows_of([joined]), numbers.tolist(), strict=True):
             if rows[number]:
-                item = row["item_index"] if job.spec.each else None
+                item = row["item_index"] if results.has_items else None
                 shown.append(row)
                 prompts.append(entries.get((number, row["model"], row["sample"], item), {}))
     return shown, prompts

@@ -54,7 +54,8 @@ def groups_of(workspace: Workspace) -> list[TaskGroup]:
     groups = []
     today = datetime.fromisoformat(workspace.manifest.created)
     for tasks in gathered.values():
-        identity = workspace.identities[max(tasks, key=lambda task: bool(task.step.keys.images))]
+        identities = (workspace.identities[task] for task in tasks)
+        identity = max(identities, key=lambda identity: bool(identity.projector))
         assert identity.files
         steps = [replace(task.settings, explains=workspace.explains) for task in tasks]
         assignment = Assignment(identity.files, steps, today)
@@ -84,8 +85,10 @@ def plan_group(
     probe = spare.probe(log, hide_gpus=resources.device == "cpu")
     machine = survey(probe, resources)
     freest = max(gpus_to_use(machine, resources.device), key=lambda g: g.free, default=None)
+    sees = sample.has_images or any(task.step.keys.images for task in group.tasks)
+    assignment = group.assignment if sees else _without_projector(group.assignment)
     needs, shape = probe.call(
-        "inspect", group.assignment, sample, freest and freest.name, resources.kv_type
+        "inspect", assignment, sample, freest and freest.name, resources.kv_type
     )
     if len(machine.gpus) == len(machine.build.gpus) == 1:
         spare.holds_the_gpu = True
@@ -95,6 +98,11 @@ def plan_group(
     machine = replace(machine, ram=ram)
     cache = WeightCache(widened.room(), widened.formats_at_hand(group.digest))
     return make_plan(Problem(machine, needs, shape, resources, cache, slot_cap, cautious))
+
+
+def _without_projector(assignment: Assignment) -> Assignment:
+    """Rows' own messages may hold images. While none does, the projector would only take memory."""
+    return replace(assignment, files=replace(assignment.files, mmproj=None))
 
 
 def check_embedding_widths(plans: list[tuple[TaskGroup, Plan]]) -> None:
@@ -114,11 +122,13 @@ def check_embedding_widths(plans: list[tuple[TaskGroup, Plan]]) -> None:
 def as_planned(group: TaskGroup, plan: Plan, log_path: LogPath) -> Assignment:
     """The assignment with the kernels, or the wider weights, that the plan chose."""
     assignment = replace(group.assignment, is_on_trial=plan.is_on_trial)
+    if not plan.problem.needs.encodes_images:
+        assignment = _without_projector(assignment)
     if kernels := plan.workers[0].kernels:
         return replace(assignment, kernel_code=kernel_code(kernels.instructions))
     if not plan.widened:
         return assignment
-    files, needs = group.assignment.files, plan.problem.needs
+    files, needs = assignment.files, plan.problem.needs
 
     def write(target: Path) -> None:
         write_as(Path(files.path), target, needs.weight_format, log_path("probe"), widen=True)

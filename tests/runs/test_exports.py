@@ -86,11 +86,11 @@ def test_openai_lines_bring_their_own_settings(project):
         line("json", "chat/completions", messages=hello, max_tokens=30, response_format=as_json),
         line("raw", "completions", prompt="<|im_end|>", logprobs=1),
         line(
-            "bias",
+            "guess",
             "chat/completions",
             messages=hello,
             parallel_tool_calls=False,
-            logit_bias={"1": 5},
+            prediction={"type": "content", "content": "hi"},
         ),
         line("vector", "embeddings", input="hello"),
     ]
@@ -112,7 +112,7 @@ def test_openai_lines_bring_their_own_settings(project):
     assert list(json.loads(as_json)) == ["ok"]
     raw = Completion.model_validate(found["raw"]["response"]["body"], strict=True)
     assert (raw.usage.prompt_tokens, len(raw.choices[0].logprobs.tokens)) == (10, 6)
-    assert "`logit_bias`" in found["bias"]["error"]["message"]
+    assert "`prediction`" in found["guess"]["error"]["message"]
     assert "/v1/embeddings" in found["vector"]["error"]["message"]
 
 

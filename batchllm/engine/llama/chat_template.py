@@ -61,6 +61,8 @@ class ChatTemplate:
             self.arguments |= switch.off
         elif settings.thinking and (self._is_off(switch) or not switch.is_a_level):
             self.arguments |= switch.on
+        if settings.reasoning_effort:
+            self._set_effort(settings.reasoning_effort, switch)
         self.is_switched_off = self._is_off(switch)
         shown = self._renderings(switch)
         self.sample = self._try([_QUESTION]) + shown.turn
@@ -68,6 +70,15 @@ class ChatTemplate:
         thinks = not self.is_switched_off if self.has_a_switch else hints_at_thoughts(shown)
         if thinks and not (self.format.closing and self.format.expected):
             self._refuse(model.path)
+
+    def _set_effort(self, effort: str, switch: Switch) -> None:
+        if not switch.is_a_level:
+            self.arguments["reasoning_effort"] = effort
+        elif not self._skips_thoughts:  # or else it stays at the lowest level that the model knows
+            self.arguments |= dict.fromkeys(switch.on, effort)
+        if self._skips_thoughts and not self._try([_QUESTION]):  # it knows no such level
+            self.arguments.pop("reasoning_effort", None)
+        self._apply([_QUESTION])  # the row fails with the template's own words
 
     def _is_off(self, switch: Switch) -> bool:
         return bool(switch.off) and self._try([_QUESTION]) == self._try([_QUESTION], **switch.off)

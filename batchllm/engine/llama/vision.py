@@ -48,7 +48,10 @@ def _decoded(image: Image, data: bytes) -> Any:
 
 def _read(image: Image) -> bytes:
     try:
-        data = Path(image.path).read_bytes()
+        offset, size = image.extent or (0, -1)
+        with Path(image.path).open("rb") as file:
+            file.seek(offset)
+            data = file.read(size)
     except OSError as error:
         raise RowError("image", f"cannot read {image.path}: {error.strerror}") from error
     if hashlib.sha256(data).hexdigest() != image.digest:
