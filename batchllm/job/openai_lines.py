@@ -100,6 +100,9 @@ def _texts(body: Row, kind: str) -> list[str]:
     texts = value if isinstance(value, list) else [value]
     if not texts or not all(isinstance(text, str) for text in texts):
         raise _unsupported(f"`{key}` must be a text or a list of texts; token ids are not read")
+    blank = [index for index, text in enumerate(texts) if not text.strip()]
+    if blank and len(texts) > 1:
+        raise RowError("missing value", f"item {blank[0]} of `{key}` is empty")
     return texts
 
 

@@ -78,7 +78,8 @@ def with_effort(effort, template, **defaults):
 def test_the_effort_reaches_the_template(tiny, template, effort, defaults, start, thinks):
     settings = with_effort(effort, template, **defaults)
     text, _ = ChatTemplate(Model(str(tiny)), settings, TODAY).render(QUESTION)
-    assert text.startswith(f"{start}<|im_start|>") and ("</think>" not in text) == thinks
+    assert text.startswith(f"{start}<|im_start|>") and settings.thinking == thinks
+    assert ("</think>" in text) == (template == SWITCH and not thinks)
 
 
 def test_an_effort_that_the_template_refuses_fails_only_its_row(tiny):

@@ -18,7 +18,8 @@ from tiny_models import projector, random_model
 import batchllm
 from batchllm.job.loading import load_job
 from batchllm.pipeline import key_filter
-from batchllm.pipeline.prefixes import PrefixHasher, Prefixes
+from batchllm.pipeline.prefixes import Prefixes, PrefixHasher
+from batchllm.pipeline.rendering import Renderer
 from batchllm.records import RowBatch
 from batchllm.runner.exporting import export_results
 
@@ -69,12 +70,13 @@ def test_choices_prompts_and_responses_in_one_file(project):
     wrong = {
         "`n`": line("", messages=HELLO, n=0),
         "token ids": line("", "completions", prompt=[1, 2]),
-        "item 1: ": line("", "completions", prompt=["a", " "]),
+        "item 1: ": line("", "completions", prompt=["a", "long" * 200]),
+        "item 1 of `prompt`": line("", "completions", prompt=["a", " "]),
         "from -100": line("", messages=HELLO, logit_bias={"a": 1}),
         "token 50256": line("", messages=HELLO, logit_bias={"50256": -100}),
         "effort must": line("", messages=HELLO, reasoning_effort="lots"),
         "`previous_response_id`": line("", "responses", input="a", previous_response_id="r"),
-        "item_reference": line("", "responses", input=[{"type": "item_reference", "id": "m"}]),
+        "item 1 of `input`": line("", "responses", input=[{"type": "item_reference", "id": "m"}]),
     }
     rows = [
         line("one", messages=HELLO),
@@ -115,7 +117,7 @@ def test_choices_prompts_and_responses_in_one_file(project):
     assert [row["body"] is None for row in results[:4]] == [False, False, True, False]
     assert project.run().rows == 0
 
-    # Fewer choices are the first of those that it has, and a line with some of its own is held back.
+    # Fewer choices are the first of those that it has, and an unfinished line is held back.
     project.write([line("sampled", messages=HELLO, temperature=5)]).run()
     assert project.column("output") == texts(found["sampled"])[:1]
     assert "item_index" not in project.table().column_names
@@ -124,7 +126,9 @@ def test_choices_prompts_and_responses_in_one_file(project):
 
 
 def test_several_texts_and_dimensions(project):
-    project.set(models=random_model(project.folder / "e.gguf", pooling=gguf.PoolingType.MEAN), keep=[])
+    project.set(
+        models=random_model(project.folder / "e.gguf", pooling=gguf.PoolingType.MEAN), keep=[]
+    )
     rows = [
         line("b", "embeddings", input="bb"),
         line("all", "embeddings", input=["a", "bb", "ccc"]),
@@ -198,15 +202,18 @@ def test_images_in_messages_need_a_projector_and_outlast_a_run(project, tiny, mo
         line("response", "responses", input=asking(as_input, "what?")),
         *({"messages": asking({"type": "image_url", "image_url": url})} for url in urls),
     ]
-    assert project.set(logprobs=0).write(rows).run().answered == 1
+    project.set(logprobs=0, resources={"kernels": "ggml"})
+    assert project.write(rows).run().answered == 1
     errors = project.column("error")
     assert all("needs an `mmproj`" in error for error in errors[1:5])
     assert all("never opened" in error and "secret" not in error for error in errors[5:8])
 
-    # The prompts come from the cache, and the text's answer stays.
+    # The text's answer stays, and the second run has its prompts from the cache.
     model = {"source": tiny, "mmproj": projector(project.folder / "p.gguf")}
     assert project.set(models=model).run(limit=1).answered == 1
-    project.run()
+    with monkeypatch.context() as patch:
+        patch.delattr(Renderer, "add")
+        project.run()
     assert project.logged() == 8 + 4
     assert "an image in the messages is not a whole" in project.column("error")[8]
     scores = [logprobs[0]["logprob"] for logprobs in project.column("logprobs")[1:5]]
@@ -226,8 +233,8 @@ def test_each_item_gets_its_own_image(project, tiny):
         url = image_part(seed)["image_url"]["url"]
         (project.folder / f"{seed}.png").write_bytes(base64.b64decode(url[22:]))
     project.set(models={"source": tiny, "mmproj": projector(project.folder / "p.gguf")})
-    project.set(prompt="what?", images="photos").write([{"photos": [f"{n}.png"]} for n in (0, 1)])
-    project.run()
+    project.set(prompt="what?", images="photos", resources={"kernels": "ggml"})
+    project.write([{"photos": [f"{n}.png"]} for n in (0, 1)]).run()
     alone = project.column("output")
     project.set(each="photos").write([{"photos": ["1.png", "0.png"]}])
     assert project.run().rows == 0 and project.column("output") == alone[::-1]
