@@ -10,6 +10,7 @@ import numpy as np
 import PIL.Image
 import pyarrow as pa
 import pytest
+from in_process import TODAY
 from openai.types import Completion, CreateEmbeddingResponse
 from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
@@ -17,6 +18,7 @@ from tiny_models import projector, random_model
 
 import batchllm
 from batchllm.job.loading import load_job
+from batchllm.output.openai_response import response_body
 from batchllm.pipeline import key_filter
 from batchllm.pipeline.prefixes import Prefixes, PrefixHasher
 from batchllm.pipeline.rendering import Renderer
@@ -123,6 +125,17 @@ def test_choices_prompts_and_responses_in_one_file(project):
     assert "item_index" not in project.table().column_names
     project.write([line("more", messages=HELLO, n=5, temperature=5), rows[0]])
     assert list(exported(project)) == ["one"]
+
+
+def test_a_response_has_the_thoughts_and_its_tokens_bytes():
+    pieces = [b"\xc3".decode(errors="backslashreplace"), b"\xa9!".decode(errors="backslashreplace")]
+    row = {"model": "m", "output": "é!", "reasoning": "hm, hm", "finish_reason": "stop"}
+    row |= {"prompt_tokens": 5, "cached_tokens": 0, "output_tokens": 8, "finished_at": TODAY}
+    row["logprobs"] = [{"token": piece, "logprob": -1.0, "top": []} for piece in pieces]
+    response = Response.model_validate(response_body(row, "1"), strict=True)
+    thoughts, message = response.output
+    assert (thoughts.content[0].text, response.output_text) == ("hm, hm", "é!")
+    assert bytes(b for token in message.content[0].logprobs for b in token.bytes).decode() == "é!"
 
 
 def test_several_texts_and_dimensions(project):
