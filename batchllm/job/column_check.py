@@ -9,11 +9,13 @@ from batchllm.job.column_search import ColumnSearch
 from batchllm.job.conditions import ANSWER_VARIABLES
 from batchllm.job.items import ITEM_VARIABLES
 from batchllm.job.jinja import expression_for
+from batchllm.job.messages import CONVERSATIONS
 from batchllm.job.mistakes import Location, Mistakes
 from batchllm.job.spec import Spec
 from batchllm.job.tasks import Step
 
 OWN_PROMPT_COLUMNS = ("messages", "prompt", "body")
+_MAY_HOLD_A_PROMPT = (*OWN_PROMPT_COLUMNS, CONVERSATIONS)
 
 
 def check_columns(
@@ -42,7 +44,7 @@ def check_columns(
     if "text" in required and "prompt" not in columns:
         for entry in spec.inputs:
             entry.wants_text = True
-    search = ColumnSearch(columns, sorted(required), OWN_PROMPT_COLUMNS * needs_prompt)
+    search = ColumnSearch(columns, sorted(required), _MAY_HOLD_A_PROMPT * needs_prompt)
     try:
         # Such a template sees how the first file spells its columns.
         found, task = search.in_inputs(spec, 0 if any(s.reads_whole_rows for s in steps) else shard)
@@ -65,11 +67,11 @@ def check_columns(
             if name == "item" and location[-1] == "images":
                 advice = " `images: item` needs an `each` that is just a column's name."
             mistakes.add(location, f"'{name}' is not a column of the inputs.{advice} {listed}")
-    if found and needs_prompt and check_inputs and not set(found) & set(OWN_PROMPT_COLUMNS):
+    if found and needs_prompt and check_inputs and not set(found) & {*_MAY_HOLD_A_PROMPT}:
         mistakes.add(
             (),
-            "the inputs have no `prompt` or `messages` column, so the job needs a template, as in "
-            f"`prompt: '{{{{ {expression_for(found[-1][:40])} }}}}'`. {listed}",
+            "the inputs have no `prompt`, `messages` or `conversations` column, so the job needs a "
+            f"template, as in `prompt: '{{{{ {expression_for(found[-1][:40])} }}}}'`. {listed}",
         )
     _check_braces(steps, found, mistakes)
     if task and needs_prompt and not spec.steps and "task" not in spec.model_fields_set:
