@@ -79,7 +79,7 @@ def write_starter(input_file: str, job_file: Path, model: str | None, encoding: 
 def _prompt_lines(rows: list[Row]) -> list[str]:
     columns = list(dict.fromkeys(name for row in rows for name in row))
     listed = f"# Columns: {', '.join(map(_quoted, columns[:30]))}"
-    if {"prompt", "messages"} & set(columns) or openai_lines.is_line(rows[0]):
+    if {"prompt", "messages", "conversations"} & set(columns) or openai_lines.is_line(rows[0]):
         return [listed, "# Each row holds its own prompt.", "max_tokens: 256"]
 
     def text_length(name: str) -> int:

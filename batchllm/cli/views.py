@@ -161,7 +161,8 @@ def trial_lines(trial: Trial) -> Iterator[str]:
     yield from map(_thinks, trial.thinking)
     rough = trial.tried_rows < min(ENOUGH_TO_TIME, trial.total_rows)
     yield (
-        f"Estimated time for all {counted(trial.total_rows, 'row')} on this machine: "
+        f"Estimated time for {'about' if trial.total_is_a_guess else 'all'} "
+        f"{counted(trial.total_rows, 'row')} on this machine: "
         f"{duration(trial.estimated_seconds)}."
         + " So few rows overestimate it; use -n 200 for a close figure."
         * rough

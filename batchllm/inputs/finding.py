@@ -109,9 +109,8 @@ class _Finder:
         root, objects = _path_for(remote.shown(root_url)), dict[Path, RemoteObject]()
         frozen = None if entry.files is None else set(entry.files)
         for name, found in listed.items():
-            is_ours = self._exported and self._exported.is_object(found.url, found.version)
             is_later = frozen is not None and str(root / name) not in frozen
-            if not is_ours and not is_later and not folders.is_a_marker(root / name):
+            if not (is_later or folders.is_a_marker(root / name) or self._was_uploaded(found)):
                 objects[root / name] = found
         if gone := (frozen or set()) - set(map(str, objects)):
             url = min(gone).removeprefix("/").replace(":/", "://", 1)
@@ -128,6 +127,13 @@ class _Finder:
             found, folder = objects[path], root if is_a_folder else None
             start = root if kind == "documents" else bucket
             yield self._described(path, self._name_of(found), kind, entry, folder, start, found)
+
+    def _was_uploaded(self, found: RemoteObject) -> bool:
+        if not self._exported or not self._exported.was_uploaded_to(found.url):
+            return False
+        if not self._exported.is_object(found.url, found.version):
+            raise _changed_export(found.name)
+        return True
 
     def _name_of(self, found: RemoteObject) -> str:
         """URLs that differ only in their queries are told apart by a number."""
@@ -206,11 +212,15 @@ def _is_an_export(path: Path, exported: Exported) -> bool:
         if exported.is_unchanged(path.resolve()):
             return True
     if exported.was_written_to(path.resolve()):
-        raise InputError(
-            f"{path} is among the inputs, but it is an export of this job that has changed since. "
-            "Move it away, or rename it if it is meant as an input."
-        )
+        raise _changed_export(path)
     return False
+
+
+def _changed_export(name: object) -> InputError:
+    return InputError(
+        f"{name} is among the inputs, but it is an export of this job that has changed since. "
+        "Move it away, or rename it if it is meant as an input."
+    )
 
 
 def _candidates(entry: InputOptions, pattern: Path) -> Iterator[Path]:

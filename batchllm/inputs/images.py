@@ -1,6 +1,8 @@
 """The images that rows point to, each known by its content."""
 
 import hashlib
+import json
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -27,7 +29,7 @@ class ImageFinder:
         for row, source, known in zip(batch.rows, batch.sources, batch.images, strict=True):
             for column in self._columns:
                 value = row.get(column)
-                values = value if isinstance(value, list) else [value]
+                values = _as_list(value)
                 are_paths = all(isinstance(item, str) for item in values)
                 if value and not (are_paths and self._is_known(known.get(column), source)):
                     try:
@@ -83,6 +85,13 @@ class ImageFinder:
         _check_size(source.name, source.size or 0, limit)
         with source.open() as stream:
             return self._of_bytes(stream.read())
+
+
+def _as_list(value: Any) -> list[Any]:
+    if isinstance(value, str) and value.startswith('["'):  # a CSV file holds a list as JSON
+        with suppress(ValueError):
+            return list(json.loads(value))
+    return value if isinstance(value, list) else [value]
 
 
 def _beside(source: RemoteObject, path: str) -> str:

@@ -177,4 +177,19 @@ def upload(local: Path, url: str) -> None:
     """A store shows an object only once it is whole."""
     if is_http(url):
         raise InputError(f"Cannot write to {shown(url)}. Name an s3://, gs:// or hf:// URL.")
-    call(url, "write", lambda store: store.put_file(str(local), url))
+    put = _commit if url.startswith("hf:") else lambda store, *paths: store.put_file(*paths)
+    call(url, "write", lambda store: put(store, str(local), url))
+
+
+def _commit(hub: Any, local: str, url: str) -> None:
+    """The hub's `put_file` would commit what it has when it is interrupted."""
+    from huggingface_hub import HfApi
+
+    place = hub.resolve_path(url)
+    HfApi().upload_file(
+        path_or_fileobj=local,
+        path_in_repo=place.path_in_repo,
+        repo_id=place.repo_id,
+        repo_type=place.repo_type,
+        revision=place.revision,
+    )

@@ -174,7 +174,7 @@ class PromptKeys(SamplingKeys):
     system: str | None = None
     """The system message, a Jinja template."""
     prompt: NonEmpty | None = None
-    """The user message, a Jinja template. Default: the row's `messages` or `prompt` column."""
+    """The user message, a Jinja template. Default: the row's own, such as its `messages`."""
     raw: bool = False
     """Send the prompt as it is, with no chat template."""
     images: Many[NonEmpty] = []

@@ -149,7 +149,9 @@ class Renderer:
         if self._shows_items:
             self._requests.items[at] = json.dumps(item, ensure_ascii=False, default=str)
         holds = (condition.holds(batch.rows[index], values) for condition in self._item_conditions)
-        if is_missing(item) or not all(holds):
+        # A model would make up an answer about a blank page, unless it sees its image.
+        is_blank = isinstance(item, str) and not item.strip() and not self._step.keys.images
+        if is_missing(item) or is_blank or not all(holds):
             return self._skip()
         return self._add_request(batch, index, values)
 

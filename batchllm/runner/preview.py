@@ -15,6 +15,7 @@ from batchllm.output.results import Results
 from batchllm.pipeline.pending import Pending
 from batchllm.pipeline.request_files import Kind
 from batchllm.pipeline.request_table import Mask
+from batchllm.pipeline.sampling import sample_of
 from batchllm.pipeline.selection import Selection
 from batchllm.pipeline.shards import Sharding
 from batchllm.pipeline.workspace import Workspace, reading
@@ -104,6 +105,7 @@ class Trial:
     steps: list[str | None]
     has_items: bool  # a row for each
     total_rows: int
+    total_is_a_guess: bool
     tried_rows: int
     estimated_seconds: float
 
@@ -115,6 +117,7 @@ def try_job(job: Job, count: int, stopper: Stopper, observer: Observer) -> Trial
             OutputLayout(workspace.scratch), workspace.scratch, workspace.log.resources
         )
         workspace.explains = True
+        workspace.units, times_more = sample_of(workspace.units, count)
         selection = workspace.select_all()
         total = selection.rows
         rows = np.zeros(total, bool)
@@ -136,7 +139,10 @@ def try_job(job: Job, count: int, stopper: Stopper, observer: Observer) -> Trial
         ran = (group for group in answering.groups if group.label in plans)
         thinking = [each for group in ran for each in _thinking(group, plans[group.label])]
     steps = [step.name for step in job.steps]
-    return Trial(shown, asked, thinking, steps, results.has_items, total, tried, start_up + seconds)
+    total, seconds = round(total * times_more), start_up + seconds * times_more
+    return Trial(
+        shown, asked, thinking, steps, results.has_items, total, times_more > 1, tried, seconds
+    )
 
 
 def _scaled(progress: Progress, whole: Plan | None, factor: float) -> float:

@@ -15,6 +15,9 @@ from batchllm.inputs.documents.limits import Limits
 from batchllm.inputs.documents.pool import Pool
 from batchllm.inputs.finding import find_files
 from batchllm.job.loading import load_job
+from batchllm.runner.preview import try_job
+from batchllm.runner.stopping import Stopper
+from batchllm.workers.progress import Observer
 
 MIXED = {
     "a.pdf": pdf(["First page", "", "Third page"]),
@@ -140,6 +143,12 @@ def test_an_inbox_opens_only_its_new_documents(archive, monkeypatch):
     assert archive.column("text") == ["one", "two", "edited", "three", ""]
     shutil.rmtree(archive.state / "rows")
     assert batchllm.status(archive.job).total == 4
+
+
+def test_try_extracts_only_a_sample(archive):
+    save(archive.folder / "docs", {f"{n}.html": b"<p>%d" % n for n in range(400)})
+    trial = try_job(load_job(archive.job), 2, Stopper(), Observer())
+    assert (len(trial.rows), trial.total_rows) == (2, 400) and len(archive.extracted) < 120
 
 
 def test_each_page_is_an_item_and_a_blank_one_is_skipped(archive):

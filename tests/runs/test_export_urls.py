@@ -58,6 +58,18 @@ def test_an_object_is_replaced_only_if_it_is_our_unchanged_export(project, s3):
     assert is_known()
 
 
+def test_an_export_beside_the_inputs_neither_becomes_one_nor_replaces_one(project, s3):
+    s3.put("out/rows.csv", b"prompt\nHello\n")
+    project.set(inputs="s3://corpus/out/*.csv").run(limit=0)
+    batchllm.export(project.job, URL)
+    assert batchllm.status(project.job).total == 1
+    with pytest.raises(batchllm.UnusableError, match="one of the job's inputs"):
+        batchllm.export(project.job, "s3://corpus/out/rows.csv", force=True)
+    s3.put("out/a.csv", b"prompt\nedited\n")
+    with pytest.raises(batchllm.InputError, match="has changed since"):
+        batchllm.status(project.job)
+
+
 def test_a_url_that_cannot_be_written_is_refused_before_any_request(project, s3):
     project.write(prompts(1))
     signed = s3.endpoint.replace("://", "://me:hunter2@") + "/corpus/a.csv?sig=hunter2"

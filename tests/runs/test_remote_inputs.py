@@ -7,7 +7,8 @@ import threading
 from base64 import b64encode
 from contextlib import ExitStack
 from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler, ThreadingHTTPServer
+from typing import ClassVar
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -198,3 +199,41 @@ def test_a_signed_url_reaches_no_file_or_message(project, serve, tmp_path_factor
     with pytest.raises(InputError, match=r"status 403\. Check the credentials") as caught:
         project.set(inputs=url.replace("%2F1", "2")).run()
     assert b"SECRET" not in all_bytes(project.output) + f"{said}{caught.value}".encode()
+
+
+class Hub(BaseHTTPRequestHandler):
+    """As much of the hub's API as its client needs for a data set of two files."""
+
+    FILES: ClassVar = {
+        "data/a.parquet": parquet(prompts(30)),
+        "data/b.parquet": parquet(prompts(5, 30)),
+    }
+
+    def do_GET(self):
+        path = self.path.partition("?")[0].replace("%2F", "/")
+        self.server.requests.append(path)
+        if self.headers["Authorization"] != "Bearer hf_SECRET":
+            return self.send_error(401)
+        if content := self.FILES.get(path.removeprefix("/datasets/lab/set/resolve/main/")):
+            start, end = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+            body = content[start : end + 1]
+        elif "/tree/main/data" in path:
+            files = [{"type": "file", "path": n, "size": len(c)} for n, c in self.FILES.items()]
+            body = json.dumps([file | {"oid": file["path"]} for file in files]).encode()
+        else:
+            body = b'{"id": "lab/set"}'
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        return self.wfile.write(body)
+
+    log_message = Site.log_message
+
+
+def test_a_data_set_on_the_hub(project, serve):
+    hub = serve(Hub)
+    project.env |= {"HF_ENDPOINT": f"http://{hub.host}", "HF_TOKEN": "hf_SECRET"}
+    project.set(inputs="hf://datasets/lab/set/data/*.parquet", max_tokens=1).cli()
+    assert project.column("id") == list(range(35))
+    assert project.column("source_file")[-1] == "hf://datasets/lab/set/data/b.parquet"
+    assert sum("/resolve/" in path for path in hub.requests) == 2
