@@ -9,10 +9,12 @@ from pathlib import Path
 from batchllm.errors import SpecError
 from batchllm.launch.command import batchllm_command
 
-# These decide where models are found and how libraries load. Tokens are left out on purpose.
+# These decide where models and inputs are found, and how libraries load. Secrets stay out.
 _CARRIED_VARIABLES = (
     *("BATCHLLM_CACHE", "BATCHLLM_WIDENED_GIB", "XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE"),
     *("OLLAMA_MODELS", "CUDA_VISIBLE_DEVICES", "LD_LIBRARY_PATH"),
+    *("AWS_PROFILE", "AWS_ENDPOINT_URL", "AWS_DEFAULT_REGION", "AWS_CONFIG_FILE"),
+    *("AWS_SHARED_CREDENTIALS_FILE", "GOOGLE_APPLICATION_CREDENTIALS"),
 )
 _SHORTHANDS = ("reboot", "yearly", "annually", "monthly", "weekly", "daily", "midnight", "hourly")
 _FIELDS = (
