@@ -3,7 +3,7 @@ BIN := .venv/bin
 DEMO := examples/quickstart
 IN_PARALLEL := --numprocesses 2 --dist loadfile
 
-.PHONY: demo test test-vision test-lowest lint docs check-package
+.PHONY: demo test test-convert test-lowest lint docs check-package
 
 demo: .venv/installed
 	@if $(BIN)/batchllm doctor | grep -q 'PROBLEM *GPU'; then \
@@ -16,9 +16,9 @@ demo: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/pytest $(IN_PARALLEL)
 
-# Converting SmolVLM needs PyTorch, which gets an environment of its own.
-test-vision: .venv/installed-dev .venv-torch/installed
-	$(BIN)/pytest -m vision
+# PyTorch gets an environment of its own, so that `test` runs without the extra, as most users do.
+test-convert: .venv-convert/installed
+	.venv-convert/bin/pytest -m convert
 
 test-lowest: .venv/installed
 	.ci/check-lowest $(BIN)/python $(IN_PARALLEL)
@@ -53,7 +53,8 @@ $(BIN)/python:
 	$(BIN)/pip install --quiet -e '.[dev]'
 	@touch $@
 
-.venv-torch/installed:
-	$(PYTHON) -m venv .venv-torch
-	.venv-torch/bin/pip install --quiet torch==2.13.0 transformers sentencepiece pillow protobuf
+# PEFT and sentence-transformers make the tests' models, and give the answers to compare with.
+.venv-convert/installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m venv .venv-convert
+	.venv-convert/bin/pip install --quiet -e '.[dev,convert]' torch==2.13.0 peft 'sentence-transformers>=6'
 	@touch $@

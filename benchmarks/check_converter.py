@@ -1,8 +1,8 @@
-"""Check batchllm's converter against llama.cpp's own, and against sentence-transformers.
+"""Check batchllm's small converter against llama.cpp's own, and against sentence-transformers.
 
-It needs an environment with PyTorch, transformers and sentence-transformers:
+It needs the environment that `make test-convert` makes:
 
-    python benchmarks/check_converter.py THAT_ENVIRONMENT/bin/python
+    .venv-convert/bin/python benchmarks/check_converter.py
 """
 
 import json
@@ -14,9 +14,10 @@ from pathlib import Path
 import numpy as np
 from huggingface_hub import snapshot_download
 from llama_cpp import Llama
-from llama_source import llama_source
+from sentence_transformers import SentenceTransformer
 
 import batchllm
+from batchllm.models.upstream.source import llama_source
 
 CHAT = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -26,14 +27,9 @@ TEXTS = [
     "def f(x):\n    return x ** 2  # DON'T",
     "Where is my card? " * 30,
 ]
-REFERENCE_VECTORS = """
-import json, sys
-from sentence_transformers import SentenceTransformer
-print(json.dumps(SentenceTransformer(sys.argv[1]).encode(json.load(sys.stdin)).tolist()))
-"""
 
 
-def main(python: str, folder: Path) -> None:
+def main(folder: Path) -> None:
     (folder / "texts.jsonl").write_text("".join(json.dumps({"prompt": t}) + "\n" for t in TEXTS))
     job = {"inputs": folder / "texts.jsonl", "output": folder / "results"}
     for repository in (*CHAT, EMBEDDER):
@@ -41,7 +37,13 @@ def main(python: str, folder: Path) -> None:
         job |= {"models": f"hf:{repository}", "task": "embed" if embeds else "generate"}
         ours, theirs = batchllm.plan(job)["models"][0]["path"], folder / "theirs.gguf"
         source = snapshot_download(repository, allow_patterns=["*.json", "model.safetensors"])
-        convert = [python, llama_source() / "convert_hf_to_gguf.py", source, "--outfile", theirs]
+        convert = [
+            sys.executable,
+            llama_source() / "convert_hf_to_gguf.py",
+            source,
+            "--outfile",
+            theirs,
+        ]
         subprocess.run(
             [*convert, "--outtype", "f32" if embeds else "bf16"], check=True, capture_output=True
         )
@@ -59,8 +61,7 @@ def main(python: str, folder: Path) -> None:
 
     batchllm.run(job, progress=False)
     vectors = np.array(batchllm.results(job)["embedding"].to_pylist())
-    command = [python, "-c", REFERENCE_VECTORS, source]
-    reference = json.loads(subprocess.check_output(command, input=json.dumps(TEXTS), text=True))
+    reference = SentenceTransformer(source).encode(TEXTS)
     print(
         f"cosine to sentence-transformers: at least {(vectors * reference).sum(axis=1).min():.6f}"
     )
@@ -68,4 +69,4 @@ def main(python: str, folder: Path) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        main(sys.argv[1], Path(scratch))
+        main(Path(scratch))

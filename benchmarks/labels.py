@@ -1,6 +1,6 @@
 """The accuracy of `choices` on labelled public tasks, beside other rules on transformers' figures.
 
-    python benchmarks/labels.py WORKLOADS CLONES .venv-torch/bin/python [--rows 120]
+    python benchmarks/labels.py WORKLOADS CLONES .venv-convert/bin/python [--rows 120]
 
 label_tasks.py says what CLONES must hold. The exit code is 1 if a target is missed.
 """

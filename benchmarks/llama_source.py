@@ -1,4 +1,4 @@
-"""Fetch the llama.cpp source that the bindings were built from, and build its server.
+"""Build llama.cpp's server from the source that the bindings were built from.
 
 A packaged llama-server can be several times slower than a native build, which would flatter us.
 """
@@ -6,38 +6,15 @@ A packaged llama-server can be several times slower than a native build, which w
 import os
 import subprocess
 import sys
-import tarfile
-import tempfile
-import tomllib
 from pathlib import Path
+
+from batchllm.models.upstream.source import VERSION, llama_source
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "batchllm-benchmarks"
 
 
-def pinned_requirement() -> str:
-    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
-    return next(line for line in project["dependencies"] if line.startswith("llama-cpp-python"))
-
-
-def llama_source() -> Path:
-    """The llama.cpp folder inside the pinned llama-cpp-python source release."""
-    requirement = pinned_requirement()
-    release = CACHE / f"llama_cpp_python-{requirement.split('==')[1]}"
-    if not release.exists():
-        CACHE.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
-            download = ["download", "-q", "--no-deps", "--no-binary", "llama-cpp-python"]
-            pip = [sys.executable, "-m", "pip"]
-            subprocess.run([*pip, *download, "-d", scratch, requirement], check=True)
-            with tarfile.open(next(Path(scratch).glob("*.tar.gz"))) as archive:
-                archive.extractall(scratch, filter="data")
-            (Path(scratch) / release.name).rename(release)
-    return release / "vendor" / "llama.cpp"
-
-
 def llama_server(cuda: bool = False) -> Path:
-    source = llama_source()
-    build = source / ("build-cuda" if cuda else "build-cpu")
+    build = CACHE / f"llama-server-{VERSION}-{'cuda' if cuda else 'cpu'}"
     server = build / "bin" / "llama-server"
     if not server.exists():
         print("Building llama-server once; this takes minutes.", file=sys.stderr)
@@ -49,7 +26,7 @@ def llama_server(cuda: bool = False) -> Path:
             "-DLLAMA_BUILD_EXAMPLES=OFF",
             f"-DGGML_CUDA={'ON' if cuda else 'OFF'}",
         ]
-        subprocess.run(["cmake", "-S", source, "-B", build, *options], check=True)
+        subprocess.run(["cmake", "-S", llama_source(), "-B", build, *options], check=True)
         jobs = str(os.cpu_count())
         subprocess.run(["cmake", "--build", build, "-j", jobs, "-t", "llama-server"], check=True)
     return server

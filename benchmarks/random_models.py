@@ -18,7 +18,9 @@ from pathlib import Path
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Format
-from llama_source import CACHE, llama_source
+from llama_source import CACHE
+
+from batchllm.models.upstream.source import llama_source
 
 TEMPLATE = (
     "{{ bos_token }}"

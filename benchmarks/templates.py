@@ -17,7 +17,9 @@ from contextlib import closing
 from pathlib import Path
 
 from contenders import free_port, serving
-from llama_source import llama_server, llama_source
+from llama_source import llama_server
+
+from batchllm.models.upstream.source import llama_source
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from in_process import TODAY, dictated

@@ -1,44 +1,38 @@
-"""Images, with the real SmolVLM. `make test-vision` runs these."""
+"""Images, with the real SmolVLM. `make test-convert` runs these."""
 
 import hashlib
+import math
 import shutil
-import subprocess
 
 import gguf
 import PIL.Image
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from documents import scanned_pdf
 from ggml_graphs import WITH_PRODUCTS, needs_products
-from huggingface_hub import snapshot_download
 from in_process import answer_all, engine_for, request
-from llama_source import CACHE, llama_source
 from project import ROOT, Project
 
 import batchllm
 from batchllm.engine.llama.takeover import Takeover
+from batchllm.models.sources import Resolver
 from batchllm.planning.kernels import with_products
 from batchllm.records import Extras, Image, ModelFiles, Settings
 
-pytestmark = pytest.mark.vision
+pytestmark = pytest.mark.convert
 EXAMPLE = ROOT / "examples/images"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+SOURCE = f"hf:{SMOLVLM}:Q8_0"
 
 
 @pytest.fixture(scope="module")
-def smolvlm():
-    files = {"source": CACHE / "smolvlm.gguf", "mmproj": CACHE / "mmproj-smolvlm.gguf"}
-    for key, path in files.items():
-        if not path.exists():
-            patterns = ["*.json", "merges.txt", "model.safetensors"]
-            source = snapshot_download(
-                "HuggingFaceTB/SmolVLM-256M-Instruct", allow_patterns=patterns
-            )
-            convert = [ROOT / ".venv-torch/bin/python", llama_source() / "convert_hf_to_gguf.py"]
-            options = ["--mmproj", "--outtype", "f16"] if key == "mmproj" else ["--outtype", "q8_0"]
-            unfinished = path.with_name(f"{path.stem}-unfinished.gguf")
-            subprocess.run([*convert, source, "--outfile", unfinished, *options], check=True)
-            unfinished.rename(path)
-    return {key: str(path) for key, path in files.items()}
+def smolvlm(tmp_path_factory):
+    """The paths of the model and of the projector that a job with `images` gives it."""
+    project = Project(tmp_path_factory.mktemp("smolvlm"), SOURCE)
+    project.set(images="image").write([{"prompt": "?", "image": "red.png"}]).cli("pull")
+    files = Resolver(print, quantize=None).files(SOURCE, None, None, images=True)
+    return {"source": files.path, "mmproj": files.mmproj}
 
 
 @pytest.fixture
@@ -48,7 +42,7 @@ def example(tmp_path, smolvlm):
     )
     (project.folder / "job.yaml").rename(project.folder / "shipped.yaml")
     project.spec = {}
-    return project.set(extends="shipped.yaml", models=[smolvlm])
+    return project.set(extends="shipped.yaml", models=SOURCE)
 
 
 def test_questions_about_one_image_encode_it_once_and_a_changed_image_is_an_edit(example):
@@ -61,6 +55,45 @@ def test_questions_about_one_image_encode_it_once_and_a_changed_image_is_an_edit
     shutil.copy(example.folder / "red.png", example.folder / "blue.png")
     assert example.run().rows == 1
     assert "red" in example.column("output")[1].lower()
+
+
+def test_the_answer_has_the_probabilities_that_transformers_gives(example):
+    import torch
+    from transformers import AutoModelForImageTextToText, AutoProcessor
+
+    question, image = "What colour is the circle?", PIL.Image.open(EXAMPLE / "red.png")
+    models = {"source": f"hf:{SMOLVLM}", "mmproj": f"hf:{SMOLVLM}"}
+    example.write([{"image": "red.png", "question": question}])
+    example.set(models=models, inputs="rows.jsonl", max_tokens=1, logprobs=3).run()
+    (row,) = example.rows()
+
+    processor = AutoProcessor.from_pretrained(SMOLVLM)
+    content = [{"type": "image"}, {"type": "text", "text": question}]
+    prompt = processor.apply_chat_template(
+        [{"role": "user", "content": content}], add_generation_prompt=True
+    )
+    inputs = processor(text=prompt, images=[image], return_tensors="pt")
+    print(row, inputs["input_ids"].shape, inputs["pixel_values"].shape, prompt)
+    model = AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
+    with torch.no_grad():
+        expected = model(**inputs).logits[0, -1].softmax(-1).topk(3)
+    print(expected, [processor.decode(i) for i in expected.indices])
+    top = row["logprobs"][0]["top"]
+    assert top[0]["token"] == processor.decode(expected.indices[0])
+    assert [math.exp(entry["logprob"]) for entry in top] == pytest.approx(
+        expected.values.tolist(), abs=0.05
+    )
+
+
+def test_the_pages_of_a_scanned_pdf_are_seen_one_by_one(example):
+    pages = [PIL.Image.open(EXAMPLE / name).convert("RGB") for name in ("red.png", "blue.png")]
+    (example.folder / "scans").mkdir()
+    (example.folder / "scans/scan.pdf").write_bytes(scanned_pdf(pages))
+    example.set(inputs="scans", each="pages", images="pages", prompt="What colour is the shape?")
+    example.run()
+    (answers,) = example.column("output")
+    named = [[word for word in ("red", "blue") if word in answer.lower()] for answer in answers]
+    assert named == [["red"], ["blue"]]
 
 
 def test_image_bytes_and_broken_images(example):

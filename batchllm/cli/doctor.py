@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 from batchllm.errors import BatchllmError
 from batchllm.job.spec import Resources
 from batchllm.layout import cache_folder
+from batchllm.models import upstream
 from batchllm.planning import machine as facts
 from batchllm.planning.machine import Machine
 from batchllm.runner.task_groups import survey
@@ -39,6 +40,7 @@ def findings() -> Iterator[Finding]:
     else:
         yield from machine_findings(machine)
     yield _cache()
+    yield _converter()
     yield _slurm()
 
 
@@ -93,6 +95,13 @@ def _cache() -> Finding:
         if free >= _LITTLE_DISK
         else Finding("note", "cache", f"{text}. {fix}")
     )
+
+
+def _converter() -> Finding:
+    if upstream.is_installed():
+        return Finding("ok", "convert", "installed, so safetensors models and adapters convert")
+    needed = "not installed; most safetensors models and PEFT adapters need it"
+    return Finding("ok", "convert", f"{needed}. {upstream.INSTALL}")
 
 
 def _slurm() -> Finding:

@@ -228,9 +228,15 @@ def _tasks(spec: Spec, steps: list[Step], mistakes: Mistakes) -> list[Task]:
                     f"{budget} tokens of thoughts leave no room for the answer, as `max_tokens` "
                     f"({settings.max_tokens}) covers both. Raise `max_tokens`.",
                 )
-            if step.keys.images and not model.mmproj and not model.source.startswith("ollama:"):
+            if step.keys.images and not model.mmproj and not _may_bring_a_projector(model.source):
                 mistakes.add(("images",), f"the model '{name}' needs an `mmproj` to see images.")
     return tasks
+
+
+def _may_bring_a_projector(source: str) -> bool:
+    """A repository or a folder may, and a single file does not."""
+    is_folder = os.path.isdir(source) or os.path.isdir(source.rpartition(":")[0])
+    return is_folder or source.startswith(("hf:", "ollama:"))
 
 
 def _check_local_models(spec: Spec, names: set[str], mistakes: Mistakes) -> None:

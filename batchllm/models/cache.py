@@ -3,8 +3,10 @@
 import hashlib
 import os
 import re
-from collections.abc import Callable
-from contextlib import suppress
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from batchllm.disk import lease, read_note, remove_unfinished, replacing, signature, write_note
@@ -40,13 +42,44 @@ def content_digest(path: Path, note: Note) -> str:
 
 def made_once(path: Path, make: Callable[[Path], None]) -> Path:
     """However many processes ask at once, one makes the file and the others wait for it."""
+
+    def write() -> None:
+        remove_unfinished(path)
+        with replacing(path) as temporary:
+            make(temporary)
+
+    return _once(path, path.with_suffix(".lock"), write)
+
+
+def folder_made_once(path: Path, make: Callable[[Path], Path]) -> Path:
+    """The same for a folder. `make` gets a scratch folder, and returns the finished one in it."""
+
+    def write() -> None:
+        with scratch_folder(Path(f"{path}.work")) as scratch:
+            make(scratch).rename(path)
+
+    return _once(path, Path(f"{path}.lock"), write)
+
+
+@contextmanager
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    """Call it holding a lock for `parent`: it deletes what killed processes left there."""
+    shutil.rmtree(parent, ignore_errors=True)
+    parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with tempfile.TemporaryDirectory(dir=parent, ignore_cleanup_errors=True) as scratch:
+            yield Path(scratch).absolute()
+    finally:
+        with suppress(OSError):
+            parent.rmdir()
+
+
+def _once(path: Path, lock: Path, write: Callable[[], None]) -> Path:
     try:
         if not path.exists():
-            with lease(path.with_suffix(".lock")):
+            with lease(lock):
                 if not path.exists():
-                    remove_unfinished(path)
-                    with replacing(path) as temporary:
-                        make(temporary)
+                    write()
     except OSError as error:
         raise ModelError(
             f"Cannot write {path}: {error.strerror or error}. "

@@ -5,16 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
 
 from batchllm.errors import ModelError
+from batchllm.models import originals
 from batchllm.models.gguf_files import part_names
+from batchllm.models.originals import Role
 
 _SOURCE = re.compile(r"hf:([\w.-]+/[\w.-]+)(?:/(.+\.gguf))?(?::([\w.-]+))?")
-TO_CONVERT = re.compile(
-    r"model(-\d+-of-\d+)?\.safetensors|([^/]+|\d_\w+/config)\.json|[^/]+\.jinja"
-)
-Role = Literal["model", "mmproj", "lora"]
 _DEFAULT_QUANTIZATION = {"model": "Q4_K_M", "mmproj": "F16", "lora": "F16"}
 # Draft models and importance matrices lie beside a model, often with its quantization's name.
 _SIDECAR = r"(mtp|eagle3|dflash|dspark)-|imatrix"
@@ -108,11 +105,16 @@ def download(source: HubSource, commit: str, names: list[str]) -> list[Path]:
         return [Path(hf_hub_download(source.repository, name, revision=commit)) for name in names]
 
 
+def snapshot(source: HubSource, commit: str, names: list[str]) -> Path:
+    """The folder that has these files."""
+    return download(source, commit, names)[0].parents[names[0].count("/")]
+
+
 def files_to_convert(source: HubSource, names: list[str]) -> list[str]:
-    """Empty unless the source stands for a safetensors model."""
-    wanted = [name for name in names if TO_CONVERT.fullmatch(name)]
-    has_weights = source.role == "model" and any(name.endswith(".safetensors") for name in wanted)
-    return wanted if has_weights and not source.file and not _matching(source, names) else []
+    """Empty if the source stands for a GGUF file."""
+    if source.file or _matching(source, names):
+        return []
+    return originals.files_to_convert(names, source.role)
 
 
 def gguf_files(source: HubSource, names: list[str]) -> list[str]:
@@ -121,10 +123,13 @@ def gguf_files(source: HubSource, names: list[str]) -> list[str]:
         return part_names(matches[0])
     available = matches or _candidates(source.role, names) or _first_parts(names)
     if not available:
-        lacking = (
-            "neither GGUF nor safetensors weights" if source.role == "model" else "no GGUF file"
+        originals.refuse_another_role(source.repository, names, source.role)
+        raise ModelError(f"{source.repository} has neither GGUF nor Transformers weights.")
+    if source.role == "mmproj" and not source.file and not _candidates("mmproj", names):
+        raise ModelError(
+            f"{source.repository} has no projector (a file with mmproj in its name). "
+            "To see images, use a vision model, or name its projector as `mmproj`."
         )
-        raise ModelError(f"{source.repository} has {lacking}.")
     asked = source.file or source.quantization or source.default
     raise ModelError(
         f"{source.repository} has {'several files' if matches else 'no file'} for {asked}. "

@@ -82,12 +82,13 @@ def identify(
         write_as(source, target, kind, log_path)
 
     resolver = Resolver(log.info, quantize if log_path else None, manifest.commits, refresh)
-    found: dict[tuple[str, str | None, str | None], ModelFiles] = {}
+    found: dict[tuple[str, str | None, str | None, bool], ModelFiles] = {}
     identities = {}
     for task in job.tasks:
         images = bool(task.step.keys.images)
         may_see = images or (not task.step.prompt and task.settings.kind.writes_text)
-        sources = (task.model.source, task.model.mmproj if may_see else None, task.model.lora)
+        mmproj = task.model.mmproj if may_see else None
+        sources = (task.model.source, mmproj, task.model.lora, images)
         try:
             files = found[sources] = found.get(sources) or resolver.files(*sources)
             files = files if may_see else replace(files, mmproj=None)

@@ -1,7 +1,5 @@
 # Several questions about each image, which is encoded once.
-models:
-  - source: hf:ggml-org/SmolVLM-256M-Instruct-GGUF:Q8_0
-    mmproj: hf:ggml-org/SmolVLM-256M-Instruct-GGUF/mmproj-SmolVLM-256M-Instruct-Q8_0.gguf
+models: hf:ggml-org/SmolVLM-256M-Instruct-GGUF:Q8_0  # its projector comes with it
 inputs: questions.csv
 output: results
 images: image

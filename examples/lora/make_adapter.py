@@ -1,4 +1,4 @@
-"""Write a random adapter. For a real one, use llama.cpp's convert_lora_to_gguf.py."""
+"""Write a random adapter. For a real one, give `lora` its PEFT folder or hub repository."""
 
 from pathlib import Path
 

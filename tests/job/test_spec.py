@@ -109,7 +109,6 @@ def test_an_unquoted_template_says_to_quote_it(load, line):
         ("when: text = 'a'", "Compare with =="),
         ("json_schema: {city: string}", "not a JSON Schema"),
         ("steps: [{name: a, prompt: x, model: big}]", "steps.0.model.source: there is no"),
-        ("images: text", "needs an `mmproj`"),
         ("resources: {memory: 12}", "such as 600M"),
         ("resources:\n\tslots: 1", "tabs"),
         ("prompt: “{{ text }}”", "curly quotes"),

@@ -123,7 +123,7 @@ def test_hub_files_by_name_and_by_quantization_and_then_offline(project, hub):
     assert "tiny-Q4_K_M.gguf" in project.set(models="hf:acme/tiny:Q2_K").cli(code=2).stderr
 
 
-@pytest.mark.parametrize("mmproj", ["hf:acme/tiny:F16", "hf:acme/tiny"])
+@pytest.mark.parametrize("mmproj", ["hf:acme/tiny:F16", None])
 def test_mmproj_picks_the_projector(project, hub, mmproj):
     project.set(models={"source": "hf:acme/tiny:F16", "mmproj": mmproj}, images="image")
     project.write([{"prompt": "?", "image": str(ROOT / "examples/images/red.png")}]).cli()

@@ -8,7 +8,6 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from batchllm.errors import ModelError
 from batchllm.models.convert.bert import Bert
 from batchllm.models.convert.checkpoint import Architecture, Checkpoint, Tensor, UncheckedError
 from batchllm.models.convert.llama import Llama
@@ -16,8 +15,8 @@ from batchllm.models.convert.llama import Llama
 _ARCHITECTURES: dict[str, type[Architecture]] = {"LlamaForCausalLM": Llama, "BertModel": Bert}
 
 
-def describe(folder: Path, label: str) -> tuple[Architecture, gguf.GGUFWriter]:
-    """Everything but the weights. Refuses what has not been checked."""
+def describe(folder: Path) -> tuple[Architecture, gguf.GGUFWriter]:
+    """Everything but the weights. Raises UncheckedError for what has not been checked."""
     try:
         checkpoint = Checkpoint(folder)
         name = (checkpoint.config.get("architectures") or ["unnamed"])[0]
@@ -27,17 +26,14 @@ def describe(folder: Path, label: str) -> tuple[Architecture, gguf.GGUFWriter]:
         architecture = _ARCHITECTURES[name](checkpoint)
         writer = gguf.GGUFWriter(None, gguf.MODEL_ARCH_NAMES[architecture.kind])
         architecture.add_metadata(writer)
-    except (UncheckedError, KeyError) as error:
-        raise _refusal(label, error) from error
+    except KeyError as error:
+        raise UncheckedError(f"a model with no {error} setting") from error
     return architecture, writer
 
 
 def convert(folder: Path, target: Path) -> None:
-    architecture, writer = describe(folder, str(folder))
-    try:
-        tensors = list(_named_tensors(architecture))
-    except UncheckedError as error:
-        raise _refusal(str(folder), error) from error
+    architecture, writer = describe(folder)
+    tensors = list(_named_tensors(architecture))
     for name, tensor in tensors:
         kind = gguf.GGMLQuantizationType["F32" if _needs_f32(name, tensor) else tensor.kind]
         size = tensor.data.size * gguf.GGML_QUANT_SIZES[kind][1]
@@ -73,11 +69,3 @@ def _as_f32(tensor: Tensor) -> NDArray[Any]:
     if tensor.kind == "BF16":
         return (tensor.data.astype(np.uint32) << 16).view(np.float32)
     return tensor.data.astype(np.float32)
-
-
-def _refusal(label: str, error: Exception) -> ModelError:
-    what = f"a model with no {error} setting" if isinstance(error, KeyError) else error
-    return ModelError(
-        f"{label}: batchllm does not convert {what}. Use a GGUF repository of this model "
-        "(hf:OWNER/REPO-GGUF:Q4_K_M), or convert it with llama.cpp's convert_hf_to_gguf.py."
-    )
