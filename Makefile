@@ -18,7 +18,7 @@ test: .venv/installed-dev
 
 # PyTorch gets an environment of its own, so that `test` runs without the extra, as most users do.
 test-convert: .venv-convert/installed
-	.venv-convert/bin/pytest -m convert
+	.venv-convert/bin/pytest -m convert $(IN_PARALLEL)
 
 test-lowest: .venv/installed
 	.ci/check-lowest $(BIN)/python $(IN_PARALLEL)

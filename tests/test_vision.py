@@ -73,16 +73,15 @@ def test_the_answer_has_the_probabilities_that_transformers_gives(example):
         [{"role": "user", "content": content}], add_generation_prompt=True
     )
     inputs = processor(text=prompt, images=[image], return_tensors="pt")
-    print(row, inputs["input_ids"].shape, inputs["pixel_values"].shape, prompt)
     model = AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
     with torch.no_grad():
         expected = model(**inputs).logits[0, -1].softmax(-1).topk(3)
-    print(expected, [processor.decode(i) for i in expected.indices])
     top = row["logprobs"][0]["top"]
-    assert top[0]["token"] == processor.decode(expected.indices[0])
-    assert [math.exp(entry["logprob"]) for entry in top] == pytest.approx(
-        expected.values.tolist(), abs=0.05
+    assert [entry["token"] for entry in top[:2]] == list(
+        map(processor.decode, expected.indices[:2])
     )
+    found = [math.exp(entry["logprob"]) for entry in top]
+    assert found == pytest.approx(expected.values.tolist(), abs=0.01)
 
 
 def test_the_pages_of_a_scanned_pdf_are_seen_one_by_one(example):
@@ -91,7 +90,7 @@ def test_the_pages_of_a_scanned_pdf_are_seen_one_by_one(example):
     (example.folder / "scans/scan.pdf").write_bytes(scanned_pdf(pages))
     example.set(inputs="scans", each="pages", images="pages", prompt="What colour is the shape?")
     example.run()
-    (answers,) = example.column("output")
+    answers = example.column("output")
     named = [[word for word in ("red", "blue") if word in answer.lower()] for answer in answers]
     assert named == [["red"], ["blue"]]
 

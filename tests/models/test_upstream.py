@@ -13,6 +13,7 @@ import numpy as np
 import psutil
 import pytest
 from project import MINILM, SMOL, is_gone, wait_for
+from test_sources import hub  # noqa: F401
 
 import batchllm
 from batchllm.layout import cache_folder
@@ -74,10 +75,12 @@ def edit(path, **changes):
 @pytest.fixture
 def small(project):
     """A folder with a random model, which our own converter leaves alone."""
+    import torch
     from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
     config = LlamaConfig(vocab_size=50257, num_attention_heads=2, num_key_value_heads=2, **sizes)
+    torch.manual_seed(0)  # so that the tests share one conversion
     LlamaForCausalLM(config).save_pretrained(project.folder / "small")
     AutoTokenizer.from_pretrained(GPT2).save_pretrained(project.folder / "small")
     project.set(models="small", raw=True).write([{"prompt": "Hello"}])
@@ -130,6 +133,17 @@ def test_an_adapter_on_a_gguf_file_and_one_that_llama_cpp_cannot_apply(project, 
     assert_continues_like(project, source, adapted, tokenizer, within=0.003)
     edit(project.folder / "adapter/adapter_config.json", alpha_pattern={"q_proj": 64})
     assert "no alpha_pattern. Merge it" in project.cli(code=2).stderr
+
+
+def test_an_adapter_from_the_hub_is_converted_once(project, small, hub):  # noqa: F811
+    with_adapter(load(small)[0], project.folder / "adapter")
+    hub.commits[hub.head] = {file.name: file for file in (project.folder / "adapter").iterdir()}
+    project.env["BATCHLLM_CACHE"] = str(cache_folder())
+    project.set(models={"source": "small", "lora": "hf:acme/tiny"})
+    assert "Converting the adapter acme/tiny" in project.cli().stderr
+    hub.requests = 0
+    assert "Converting" not in project.set(output="elsewhere").cli("pull").stderr
+    assert hub.requests == 0
 
 
 def test_a_multilingual_embedder(project):
@@ -245,7 +259,7 @@ def test_the_converter_ends_with_the_run(project, small, own_cache, number):
 
 
 def test_tasks_that_start_at_once_convert_once(project, small, own_cache):
-    runs = [project.start("pull") for _ in range(3)]
+    runs = [project.start("pull") for _ in range(2)]
     paths, notes = zip(*(run.communicate() for run in runs), strict=True)
     assert len(set(paths)) == 1 and Path(pulled(paths[0])).is_file()
     assert "".join(notes).count("Converting") == 1

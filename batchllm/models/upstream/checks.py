@@ -6,6 +6,7 @@ from typing import Any
 
 import gguf
 from conversion.base import TextModel
+from transformers import AutoTokenizer
 
 from batchllm.errors import ModelError
 from batchllm.models.originals import read_json
@@ -36,14 +37,23 @@ def install() -> None:
 def _write(model: Any, write: Any) -> None:
     if hasattr(model, "lora_alpha"):
         _check_adapter(model, model.dir_model_card)
-    elif model.hf_arch == "DistilBertForSequenceClassification":
+    else:
+        _check_model(model)
+    write(model)
+
+
+def _check_model(model: Any) -> None:
+    if model.hf_arch == "DistilBertForSequenceClassification":
         raise ModelError("its classifier uses ReLU, which llama.cpp's lacks")
     if others := _modules(model).keys() - {"Transformer", "Pooling", "Dense", "Normalize"}:
         raise _cannot_apply(f"{min(others)} module")
     for config in _modules(model).get("Pooling", []):
         if _pooling_mode(config) not in _POOLING:
             raise _cannot_apply(f"pooling ({_pooling_mode(config)})")
-    write(model)
+    if read_json(model.dir_model / "sentence_bert_config.json").get("do_lower_case"):
+        tokenizer = AutoTokenizer.from_pretrained(model.dir_model)
+        if tokenizer.encode("A") != tokenizer.encode("a"):
+            raise _cannot_apply("do_lower_case")
 
 
 def _check_adapter(model: Any, folder: Path) -> None:

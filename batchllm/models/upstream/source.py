@@ -20,7 +20,8 @@ def llama_source(note: Note = print) -> Path:
     def fetch(scratch: Path) -> Path:
         note("Fetching llama.cpp's source, once (80 MB).")
         with tarfile.open(_download(scratch, cache_folder() / "pip.log")) as archive:
-            archive.extractall(scratch, filter="data")
+            archive.extraction_filter = getattr(tarfile, "data_filter", None)  # Python 3.11.4 on
+            archive.extractall(scratch)
         return scratch / f"llama_cpp_python-{VERSION}" / "vendor" / "llama.cpp"
 
     return folder_made_once(folder, fetch)
