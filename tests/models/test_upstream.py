@@ -142,7 +142,7 @@ def test_an_adapter_from_the_hub_is_converted_once(project, small, hub):  # noqa
     project.set(models={"source": "small", "lora": "hf:acme/tiny"})
     assert "Converting the adapter acme/tiny" in project.cli().stderr
     hub.requests = 0
-    assert "Converting" not in project.set(output="elsewhere").cli("pull").stderr
+    assert "Converting" not in project.set(output="elsewhere").cli().stderr
     assert hub.requests == 0
 
 
