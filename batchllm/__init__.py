@@ -1,11 +1,12 @@
 """Run local language models over files of prompts: fast, self-sizing and resumable.
 
-Each function takes a job: the path of a job file, or a dict with the same keys.
+Most functions take a job: the path of a job file, or a dict with the same keys.
 """
 
 # Heavy imports wait until a function needs them, so that `batchllm --help` starts at once.
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from batchllm.errors import (
@@ -22,6 +23,7 @@ from batchllm.errors import (
 
 if TYPE_CHECKING:
     from os import PathLike
+    from pathlib import Path
 
     import pyarrow as pa
 
@@ -40,6 +42,9 @@ __all__ = [
     "SpecError",
     "StoppedError",
     "UnusableError",
+    "answer_cache",
+    "apply",
+    "clear_answer_cache",
     "export",
     "plan",
     "results",
@@ -64,16 +69,11 @@ def run(
     from batchllm.runner.start import start_run
     from batchllm.runner.stopping import Stopper
 
-    def new_observer() -> Observer:
-        from batchllm.cli.progress_view import observer_for
-
-        return observer_for(quiet=not progress)
-
     if not isinstance(shard, tuple | list) or len(shard) != 2:
         raise SpecError(f"`shard` is a pair such as (0, 4), not {shard!r}.")
     if not isinstance(max_time, int | float | None):
         raise SpecError(f"`max_time` is a number of seconds, not {max_time!r}.")
-    stopper = Stopper(max_time)
+    stopper, new_observer = Stopper(max_time), partial(_observer, progress)
     return start_run(
         job, stopper, new_observer, shard=shard, limit=limit, retry_failed=retry_failed
     )
@@ -96,16 +96,43 @@ def status(job: JobSource) -> Status:
 
 
 def results(job: JobSource) -> pa.Table:
-    """The current inputs joined with their answers so far, also during a run or after a kill."""
-    import pyarrow as pa
+    """The current inputs joined with their answers so far, also during a run or after a kill.
 
-    from batchllm.job.loading import load_job
-    from batchllm.output.results import Results
-    from batchllm.pipeline.workspace import reading
+    Given an output folder in place of a job, it reads what was last published there.
+    """
+    from batchllm.runner.reading_results import results_of
 
-    with reading(load_job(job, check_models=False)) as workspace:
-        joined = Results(workspace.select_all())
-        return pa.concat_tables([joined.schema.empty_table(), *joined])
+    return results_of(job)
+
+
+def apply(data: Any, *, progress: bool = True, retry_failed: bool = False, **job: Any) -> Any:
+    """Answer the rows of a pandas, polars or Arrow table, or of a list of dicts or strings.
+
+    Returns the same kind, with the answers beside the rows. `job` has the keys of a job file.
+    """
+    from batchllm.runner.applying import apply_job
+
+    return apply_job(data, job, partial(_observer, progress), retry_failed)
+
+
+def answer_cache() -> Path:
+    """The folder in which `apply` keeps its answers."""
+    from batchllm.runner import applying
+
+    return applying.answer_cache()
+
+
+def clear_answer_cache() -> None:
+    """Delete the answers that `apply` has kept. Models stay."""
+    from batchllm.runner import applying
+
+    applying.clear_answer_cache()
+
+
+def _observer(progress: bool) -> Observer:
+    from batchllm.cli.progress_view import observer_for
+
+    return observer_for(quiet=not progress)
 
 
 def export(

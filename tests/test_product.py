@@ -177,11 +177,15 @@ def test_a_script_needs_no_main_guard(project):
     assert done.stdout == "2\n"
 
 
-def test_the_documented_example_runs_in_a_notebook(tmp_path):
+def test_the_notebook_and_the_documented_example_run(tmp_path):
+    notebook = nbformat.read(ROOT / "examples/notebook.ipynb", as_version=4)
     code = (ROOT / "docs/python.md").read_text().split("```")[1].removeprefix("python")
-    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code)])
+    check = "print(list(labelled.index), list(labelled.output), extracted[0]['parsed'])"
+    notebook.cells += map(nbformat.v4.new_code_cell, (check, code))
     nbclient.NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
-    assert "Tokyo" in "".join(output.text for output in notebook.cells[0].outputs)
+    own, documented = ("".join(out.text for out in cell.outputs) for cell in notebook.cells[-2:])
+    assert own == "[0, 2] ['Positive', 'Negative'] {'city': 'Lisbon', 'price': 12}\n"
+    assert "Tokyo" in documented
 
 
 def test_planning_needs_nothing_that_only_linux_has(project):

@@ -1,11 +1,15 @@
 """A table given through the Python API."""
 
+import json
 from typing import Any
 
 import pyarrow as pa
 
 
 def as_arrow_table(value: Any) -> pa.Table:
+    index: Any = getattr(value, "index", None)
+    if hasattr(index, "step") and (index.start, index.step) != (0, 1):
+        value = value.set_axis(index.to_numpy())  # Arrow makes no column of a range
     try:
         return pa.table(value)
     except (pa.ArrowException, TypeError) as error:
@@ -19,3 +23,14 @@ def as_arrow_table(value: Any) -> pa.Table:
         except (pa.ArrowException, TypeError):
             frame[name] = column.map(str, na_action="ignore")
     return pa.table(frame)
+
+
+def with_index_of(rows: pa.Table, results: pa.Table) -> pa.Table:
+    """So that `to_pandas` gives the results the index that the rows had."""
+    described = rows.schema.pandas_metadata or {}
+    index = described.get("index_columns")
+    if not index or not all(name in results.column_names for name in index):
+        return results
+    columns = [column for column in described["columns"] if column["field_name"] in index]
+    own = json.dumps(described | {"columns": columns, "column_indexes": []})
+    return results.replace_schema_metadata({**results.schema.metadata, b"pandas": own})

@@ -1,5 +1,6 @@
 """One shard's work on the inputs as they were listed. Units that are finished are not opened."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -32,6 +33,9 @@ class RunOptions:
     limit: int | None = None
     shard: Shard = field(default_factory=Shard)
     retry_failed: bool = False
+    publishes: bool = True
+    # Called at the end, while the rows are still staged.
+    take_results: Callable[[Workspace], None] | None = None
 
     def __post_init__(self) -> None:
         if not 0 <= self.shard.index < self.shard.count:
@@ -55,7 +59,7 @@ class ShardRun:
         self._publication = Publication(workspace, self._tallies, self.summary)
         self._units = self._sharding.units_of(shard.index)
         self._reported = last_report(workspace.layout, shard)
-        self._is_per_file = workspace.job.spec.publish == "per_file"
+        self._is_per_file = workspace.job.spec.publish == "per_file" and self.options.publishes
 
     def run(self) -> None:
         settled = {unit: tally for unit in self._units if (tally := self._settled(unit))}
@@ -137,6 +141,10 @@ class ShardRun:
     def _publish(self, others_are_pending: bool) -> None:
         """The last shard to finish writes the one file, and tidies up."""
         workspace, own = self.workspace, set(self._units)
+        if self.options.take_results:
+            self.options.take_results(workspace)
+        if not self.options.publishes:
+            return
         tallies = {unit: self._tallies.last(unit) for unit in workspace.units}
         self.summary.pending = _pending(tallies)
         elsewhere = (tally for unit, tally in tallies.items() if unit not in own)

@@ -14,6 +14,7 @@ from batchllm.workers.spare_child import SpareChild
 if TYPE_CHECKING:
     from batchllm.job.loading import JobSource
     from batchllm.job.tasks import Job
+    from batchllm.pipeline.workspace import Workspace
     from batchllm.workers.progress import Observer, RunSummary
 
 
@@ -27,6 +28,8 @@ def start_run(
     limit: int | None = None,
     retry_failed: bool = False,
     on_end: Callable[[Job, RunSummary], None] = lambda *_: None,
+    publishes: bool = True,
+    take_results: Callable[[Workspace], None] | None = None,
 ) -> RunSummary:
     """`on_end` is also called after a stop or an error."""
     with stopper, SpareChild() as spare:
@@ -37,7 +40,7 @@ def start_run(
             from batchllm.runner.shard_run import RunOptions
             from batchllm.workers.progress import RunSummary
         stopper.check()
-        options = RunOptions(limit, Shard(*shard), retry_failed)
+        options = RunOptions(limit, Shard(*shard), retry_failed, publishes, take_results)
         job, summary = load_job(source, settings, shard=options.shard.index), RunSummary()
         try:
             run_job(job, options, stopper, new_observer(), summary, spare)
