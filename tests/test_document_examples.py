@@ -15,9 +15,9 @@ def examples(tmp_path):
     )
 
 
-def test_the_archive_is_summarised_from_cron(examples):
+def test_the_archive_is_summarised_from_cron(examples, smol):
     project = Project(examples / "archive")
-    command = project.cli("cron").stdout.split(maxsplit=5)[5]
+    command = project.cli("cron", "--schedule", "0 2 * * *").stdout.split(maxsplit=5)[5]
     night = subprocess.run(
         ["env", "-i", "/bin/sh", "-c", command], capture_output=True, check=False
     )

@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 from faults import IN_A_STEP
 from project import ROOT, prompts, wait_for
+from s3_server import SECRET
 
 CONFIGURATION = """
 ClusterName=test
@@ -119,6 +120,22 @@ def test_an_array_fills_one_folder_from_a_frozen_spec(project):
     shards = json.loads(project.cli("status", "--json").stdout)["shards"]
     assert [(shard["pending"], shard["slurm_state"]) for shard in shards] == [(0, "COMPLETED")] * 2
     assert submit(project) == "" and logs(project).count("rows to answer") == 2
+
+
+def test_a_frozen_job_keeps_its_url_s_credentials_off_the_disk(project, s3):
+    s3.put("a.jsonl", b'{"prompt": "by its signature"}\n')
+    s3.put("in/b.jsonl", b'{"prompt": "by the variables"}\n')
+    s3.client.put_object_acl(Bucket="corpus", Key="a.jsonl", ACL="public-read")
+    project.set(inputs=[f"{s3.endpoint}/corpus/a.jsonl?Signature=SIGNED", "s3://corpus/in/"])
+    job_id = submit(project.set(slurm={"options": {"hold": True}}))
+    s3.put("in/late.jsonl", b'{"prompt": "late"}\n')
+    s3.requests.clear()
+    slurm("scontrol", "release", job_id)
+    assert final_states(job_id) == ["COMPLETED"], logs(project)
+    assert project.column("prompt") == ["by its signature", "by the variables"]
+    assert ("HEAD", "/corpus/a.jsonl", "Signature=SIGNED") in s3.requests
+    written = b"".join(path.read_bytes() for path in project.output.rglob("*") if path.is_file())
+    assert b"SIGNED" not in written and SECRET.encode() not in written
 
 
 def test_more_shards_than_an_array_holds_publish_their_own_files(project):
