@@ -12,6 +12,7 @@ from batchllm.pipeline.selection import Selection
 MARK = {b"batchllm": b"results"}
 _ORIGIN = {"source_file": pa.string(), "source_row": pa.int64()}
 _ROWS_AT_ONCE = 20_000
+_DOCUMENT = {"text", "pages"}
 
 
 class Results:
@@ -42,12 +43,14 @@ class Results:
         named = zip(job.steps, self._steps, strict=True)
         # The column with each step's answer.
         self.main_columns = {step.name: step.name or columns.main for step, columns in named}
-        # A document is held once, however many of its chunks have a row.
-        self._repeated = {
-            field.name
-            for field in self._inputs
-            if exploded and field.name in exploded.variables and field.type == pa.string()
-        }
+        # A document is held once, however many of its chunks have a row. Parquet can do that for
+        # a text, but a list can only be left out of the later rows.
+        whole = set(exploded.variables if exploded else ())
+        whole |= _DOCUMENT if whole & _DOCUMENT and _DOCUMENT <= {*self._inputs.names} else set()
+        cut = [field for field in self._inputs if field.name in whole]
+        self._repeated = {field.name for field in cut if field.type == pa.string()}
+        self._in_first_rows = [f.name for f in cut if f.name == "pages" and f.type.num_fields]
+        self._in_first_rows += ["body"] * bool(self._split_lines and "body" in self._inputs.names)
         ours = {"model": pa.string(), "sample": pa.int32()}
         ours |= {name: column.type for step in self._steps for name, column in step.empty.items()}
         self._order = [name for name in [*ours, *_ORIGIN] if name != "finished_at"]
@@ -119,9 +122,9 @@ class Results:
                 ours[name] = column if are_as_they_come else column.take(picked)
         if not are_as_they_come:
             picks = dict.fromkeys(self._inputs.names, rows)
-            if self._split_lines and "body" in picks:  # once, as it holds all of the line's texts
+            for name in self._in_first_rows:
                 is_later = ours["item_index"].fill_null(0).to_numpy() > 0
-                picks["body"] = pa.array(rows, mask=is_later)
+                picks[name] = pa.array(rows, mask=is_later)
             all_picks = [rows] * len(_ORIGIN) + list(picks.values())
             carried = [column.take(pick) for column, pick in zip(carried, all_picks, strict=True)]
         ours |= dict(zip(_ORIGIN, carried, strict=False))

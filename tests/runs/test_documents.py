@@ -6,6 +6,7 @@ import shutil
 
 import PIL.Image
 import psutil
+import pyarrow as pa
 import pytest
 from documents import docx, pdf, pptx, scanned_pdf
 
@@ -156,6 +157,9 @@ def test_each_page_is_an_item_and_a_blank_one_is_skipped(archive):
     archive.set(each="pages", prompt="Sum up: {{ item }}").run()
     assert archive.column("item") == ["First page", "", "Third page"]
     assert [reason == "skipped" for reason in archive.column("finish_reason")] == [0, 1, 0]
+    # Or the results would grow with the square of a document's length.
+    assert archive.column("pages") == [["First page", "", "Third page"], None, None]
+    assert pa.types.is_dictionary(archive.table()["text"].type)
 
 
 @pytest.mark.parametrize(
