@@ -56,6 +56,10 @@ class OutputLayout:
         return self.state / "rows"
 
     @property
+    def kept_images(self) -> Path:
+        return self.state / "images"
+
+    @property
     def staged(self) -> Path:
         return self.state / "staged"
 

@@ -6,6 +6,9 @@ from typing import Any
 
 import click
 
+from batchllm.errors import SpecError
+from batchllm.inputs.remote import shown
+
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 
@@ -34,6 +37,14 @@ def _shard(_context: Any, _option: Any, text: str | None) -> tuple[int, int] | N
 
 
 def as_arguments(settings: tuple[str, ...]) -> list[str]:
+    """For a crontab line or a script."""
+    for key, _, value in (setting.partition("=") for setting in settings):
+        urls = re.findall(r"\w+://\S+", value) if key.startswith("inputs") else []
+        if any(shown(url) != url for url in urls):
+            raise SpecError(
+                f"--set {key}: a URL with a login or a query would be written out. "
+                "Put it in the job file."
+            )
     return [word for setting in settings for word in ("--set", setting)]
 
 

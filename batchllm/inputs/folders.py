@@ -65,7 +65,7 @@ def sort_out(
 ) -> dict[Path, str]:
     """The files that are to be read, with their formats. An unknown one is empty."""
     formats = {path: format_of(path) for path in found.paths}
-    if entry.wants_text and not found.is_a_folder:
+    if entry.wants_text:
         formats = {path: "documents" if f == "text" else f for path, f in formats.items()}
     if not found.is_a_folder and (entry.format or "documents" not in formats.values()):
         return {path: entry.format or kind for path, kind in formats.items()}

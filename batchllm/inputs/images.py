@@ -2,28 +2,35 @@
 
 import hashlib
 import json
+import re
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from batchllm.disk import replacing
 from batchllm.inputs import remote
 from batchllm.inputs.files import InputFile
+from batchllm.inputs.folders import COMPRESSION
 from batchllm.inputs.remote_objects import RemoteObject
+from batchllm.inputs.text import open_bytes
 from batchllm.records import Image, RowBatch
 
 MAX_IMAGE_BYTES = 64 << 20
 
 
 class ImageFinder:
-    def __init__(self, files: list[InputFile], columns: list[str], scratch: Path) -> None:
+    def __init__(
+        self, files: list[InputFile], columns: list[str], scratch: Path, lasting: Path | None
+    ) -> None:
+        """With `lasting`, PDFs and remote images are copied there, to outlast their inbox."""
         self._files = {file.name: file for file in files}
-        self._columns, self._scratch = columns, scratch
+        self._columns, self._scratch, self._lasting = columns, scratch, lasting
         self._at_path = lru_cache(maxsize=100_000)(_image_at)
         self._at_url = lru_cache(maxsize=100_000)(self._fetched)
 
-    def with_images(self, batch: RowBatch) -> RowBatch:
+    def with_images(self, batch: RowBatch, are_kept: bool) -> RowBatch:
         """A kept row already knows its image files, which may have gone since."""
         batch.images = batch.images or [{} for _ in batch.rows]
         for row, source, known in zip(batch.rows, batch.sources, batch.images, strict=True):
@@ -31,27 +38,31 @@ class ImageFinder:
                 value = row.get(column)
                 values = _as_list(value)
                 are_paths = all(isinstance(item, str) for item in values)
-                if value and not (are_paths and self._is_known(known.get(column), source)):
-                    try:
-                        known[column] = self._images(column, values, self._files.get(source))
-                    except ValueError as error:
-                        known[column] = str(error)
+                if not value or (are_paths and column in known):
+                    continue
+                try:
+                    if are_kept and column == "pages" and row.keys() == {"path", "text", "pages"}:
+                        raise ValueError("the PDF left the inbox before the job had `images`")
+                    known[column] = self._images(column, values, self._files.get(source))
+                except ValueError as error:
+                    known[column] = str(error)
         return batch
-
-    def _is_known(self, images: list[Image] | str | None, source: str) -> bool:
-        """A remote image's copy has gone with the scratch folder of the run that kept the row."""
-        file = self._files.get(source)
-        return images is not None and not (file and file.remote)
 
     def _images(self, column: str, values: list[Any], file: InputFile | None) -> list[Image]:
         if not file or file.format != "documents":
             return [self._image(value, file) for value in values]
         if column == "pages":
-            whole = self._copy(file.remote, None) if file.remote else _image_at(file.path, None)
+            whole = self._pdf(file)
             return [whole._replace(page=page) for page in range(len(values))]
         if file.remote:
-            return [self._copy(file.remote, MAX_IMAGE_BYTES)]
+            return [self._remote_image(file.remote)]
         return [self._image(value, file) for value in values]
+
+    def _pdf(self, file: InputFile) -> Image:
+        if not (file.remote or self._lasting or file.path.suffix.lower() in COMPRESSION):
+            return _image_at(file.path, None)
+        with open_bytes(file) as stream:
+            return self._copy(stream.read(), file.path.name)
 
     def _image(self, value: Any, file: InputFile | None) -> Image:
         if isinstance(value, dict):  # as the datasets library stores images
@@ -66,25 +77,31 @@ class ImageFinder:
             raise ValueError(
                 f"expected an image's path or bytes, not a value of type {type(value).__name__}"
             )
-        return self._of_bytes(value)
-
-    def _of_bytes(self, data: bytes) -> Image:
-        digest = hashlib.sha256(data).hexdigest()
+        digest = hashlib.sha256(value).hexdigest()
         path = self._scratch / f"image-{digest[:32]}"
         if not path.exists():
-            path.write_bytes(data)
+            path.write_bytes(value)
         return Image(str(path), digest)
 
     def _fetched(self, url: str) -> Image:
         try:
-            return self._copy(RemoteObject.at(url), MAX_IMAGE_BYTES)
+            return self._remote_image(RemoteObject.at(url))
         except remote.NotThereError:
             raise ValueError(f"there is no image {remote.shown(url)[:200]}") from None
 
-    def _copy(self, source: RemoteObject, limit: int | None) -> Image:
-        _check_size(source.name, source.size or 0, limit)
+    def _remote_image(self, source: RemoteObject) -> Image:
+        _check_size(source.name, source.size or 0, MAX_IMAGE_BYTES)
         with source.open() as stream:
-            return self._of_bytes(stream.read())
+            return self._copy(stream.read(), source.name.rpartition("/")[2])
+
+    def _copy(self, data: bytes, name: str) -> Image:
+        """Messages show its path, so that ends in the file's own name."""
+        digest, ending = hashlib.sha256(data).hexdigest(), re.sub(r"[^\w.-]", "_", name)[-40:]
+        path = (self._lasting or self._scratch) / f"{digest[:32]}-{ending}"
+        if not path.exists():
+            with replacing(path, self._scratch) as temporary:
+                temporary.write_bytes(data)
+        return Image(str(path), digest)
 
 
 def _as_list(value: Any) -> list[Any]:

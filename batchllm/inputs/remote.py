@@ -98,7 +98,6 @@ def _options(scheme: str) -> dict[str, Any]:
         # `trust_env` reads ~/.netrc and the proxy variables.
         "client_kwargs": {"trust_env": True, "timeout": timeout},
         "headers": {"Accept-Encoding": "identity"},  # or a range would be one of packed bytes
-        "simple_links": False,
         "encoded": True,  # a signature holds only for the URL as it is spelled
     }
 

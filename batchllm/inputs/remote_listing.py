@@ -5,16 +5,20 @@ the results. Here that is an error.
 """
 
 import glob
+import mimetypes
+import posixpath
 import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatchcase
 from itertools import takewhile
+from pathlib import Path
 from typing import Any, NamedTuple
-from urllib.parse import quote, unquote
+from urllib.parse import quote, unquote, urljoin
 
 from batchllm.errors import InputError
 from batchllm.inputs import remote
+from batchllm.inputs.folders import format_of
 from batchllm.inputs.remote_objects import RemoteObject
 
 Details = dict[str, Any]
@@ -40,11 +44,23 @@ def list_objects(url: str) -> Listing:
     remote.call(url, "list", lambda store: store.invalidate_cache())
     may_be_one = not url.endswith("/") and "*" not in remote.shown(url)  # names have brackets too
     if may_be_one and (single := _single(_encoded(url))):
-        folder, _, name = single.name.rpartition("/")
-        return Listing({name: single}, folder, False)
+        folder, _, name = single.name.rstrip("/").rpartition("/")
+        return Listing({_with_suffix(name, single.media_type): single}, folder, False)
     found = dict(_matches(root, patterns or ["**"]))
+    for path in found:
+        if (plain := posixpath.normpath(path)) != path and plain in found:
+            raise InputError(
+                f"{remote.shown(root)} has both {path} and {plain}, which are one path. Rename one."
+            )
     objects = {path: found[path] for path in sorted(found, key=lambda path: path.split("/"))}
     return Listing(objects, root, not patterns)
+
+
+def _with_suffix(name: str, media_type: str) -> str:
+    """An address such as /pdf/2401.00001 does not tell its format, but its server does."""
+    suffix = mimetypes.guess_extension(media_type) or ""
+    is_told = not format_of(Path(name)) and format_of(Path(name + suffix)) not in ("", "text")
+    return name + suffix if is_told else name
 
 
 def _encoded(url: str) -> str:
@@ -99,7 +115,7 @@ def _files(
         raise InputError(f"{remote.shown(folder)} is over {_DEEPEST} folders deep. Use a glob.")
     is_any_depth = patterns[0] == "**"
     try:
-        entries = _entries(folder, at_any_depth=is_any_depth and not remote.is_http(folder))
+        entries = _entries(folder, at_any_depth=is_any_depth)
     except remote.NotThereError:
         if not is_root:
             raise
@@ -114,6 +130,9 @@ def _files(
 
 
 def _entries(folder: str, at_any_depth: bool) -> dict[str, Details]:
+    if remote.is_http(folder):
+        return _links(folder)
+
     def listed(store: Any) -> tuple[str, list[Details]]:
         start = store._strip_protocol(folder).rstrip("/") + "/"
         if at_any_depth:  # in pages of a thousand, however many folders there are
@@ -121,22 +140,25 @@ def _entries(folder: str, at_any_depth: bool) -> dict[str, Details]:
         return start, store.ls(f"{folder}/", detail=True)
 
     start, found = remote.call(folder, "list", listed)
-    if remote.is_http(folder):
-        found = _links_into(start, found)
     # Consoles mark a folder by an empty object whose name ends in a slash.
     found = [own for own in found if own["type"] != "file" or not own["name"].endswith("/")]
     names = {own["name"].removeprefix(start).rstrip("/"): own for own in found}
     return {name: own for name, own in names.items() if name and own["name"].startswith(start)}
 
 
-def _links_into(folder: str, links: list[Details]) -> list[Details]:
-    """An index page also links to its parent, and to itself in other orders."""
-    names = ((link["name"].removeprefix(folder).removeprefix("./"), link) for link in links)
-    return [
-        link | {"name": folder + _encoded(folder + name).removeprefix(folder)}
-        for name, link in names
-        if re.fullmatch(r"[^/?#]+/?", name) and not name.startswith((".", "mailto:"))
-    ]
+def _links(folder: str) -> dict[str, Details]:
+    """Those of an index page that lead into its folder. fsspec's pattern misses some."""
+    from selectolax.lexbor import LexborHTMLParser
+
+    page = remote.call(folder, "list", lambda store: store.cat_file(f"{folder}/"))
+    start = f"{remote.shown(folder)}/"
+    links = (link.attributes["href"] or "" for link in LexborHTMLParser(page).css("a[href]"))
+    names = (_encoded(urljoin(start, link.strip())).removeprefix(start) for link in links)
+    return {
+        name.rstrip("/"): {"type": "directory" if name.endswith("/") else "file"}
+        for name in names
+        if re.fullmatch(r"[^/?:]+/?", name)
+    }
 
 
 def refuse_missing_bucket(url: str) -> None:

@@ -27,6 +27,7 @@ class RemoteObject:
     size: int | None
     version: str  # empty if its server does not tell
     changed_at: int  # in nanoseconds. With no version, when it was listed
+    media_type: str = ""  # as a web server gives it
 
     @classmethod
     def described(cls, url: str, details: dict[str, Any]) -> Self:
@@ -34,7 +35,8 @@ class RemoteObject:
         with suppress(KeyError, ValueError):
             changed = details.get("mtime") or parsedate_to_datetime(details["Last-Modified"])
         seconds = changed.timestamp() if isinstance(changed, datetime) else 0
-        return cls(url, details["size"], version, int(seconds * 1e9) if version else time.time_ns())
+        changed_at = int(seconds * 1e9) if version else time.time_ns()
+        return cls(url, details["size"], version, changed_at, details.get("mimetype", ""))
 
     @classmethod
     def at(cls, url: str) -> Self:
@@ -102,8 +104,7 @@ def _block(source: RemoteObject, number: int) -> bytes:
         data = whole.read(BLOCK_BYTES)
     if source.size is not None:
         is_complete = len(data) == min(BLOCK_BYTES, source.size - start)
-        # Blocks of two versions must never be joined.
-        if not is_complete or (number and remote.version_of(source.url) != source.version):
+        if not is_complete or remote.version_of(source.url) != source.version:
             raise InputChangedError(f"{source.name} changed meanwhile. Try again.")
     return data
 
@@ -127,5 +128,7 @@ def _range(source: RemoteObject, start: int) -> bytes | None:
 def _whole(source: RemoteObject) -> IO[bytes]:
     with tempfile.TemporaryDirectory(prefix="batchllm-") as folder:
         path = Path(folder, "object")
-        remote.call(source.url, "read", lambda store: store.get_file(source.url, str(path)))
+        # A server may call a .gz file's packing its own, and its reader unpacks it anyway.
+        options = {"auto_decompress": not source.name.lower().endswith(".gz")}
+        remote.call(source.url, "read", lambda store: store.get_file(source.url, path, **options))
         return path.open("rb")  # it outlasts its name

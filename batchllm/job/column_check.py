@@ -41,7 +41,7 @@ def check_columns(
     required |= dict.fromkeys(spec.keep or [], ("keep",))
     columns = list(dict.fromkeys([*named, *(spec.keep or [])]))
     needs_prompt = not all(step.prompt for step in steps) and not mistakes.touches("prompt")
-    if "text" in required and "prompt" not in columns:
+    if "text" in columns and "prompt" not in columns:
         for entry in spec.inputs:
             entry.wants_text = True
     search = ColumnSearch(columns, sorted(required), _MAY_HOLD_A_PROMPT * needs_prompt)

@@ -81,7 +81,7 @@ def _message(item: Any, index: int, images: list[InlineImage]) -> Message:
 
 def _from_sharegpt(turn: Row, index: int) -> Message:
     """Other fields, such as `weight` and `markdown`, are not for the model."""
-    role = _SHAREGPT_ROLES.get(str(turn["from"]).lower().replace("-", "_"))
+    role = _SHAREGPT_ROLES.get(str(turn["from"]).strip().lower().replace("-", "_"))
     if not role:
         raise RowError(
             "bad messages",

@@ -46,7 +46,7 @@ class Results:
         # A document is held once, however many of its chunks have a row. Parquet can do that for
         # a text, but a list can only be left out of the later rows.
         whole = set(exploded.variables if exploded else ())
-        whole |= _DOCUMENT if whole & _DOCUMENT and _DOCUMENT <= {*self._inputs.names} else set()
+        whole |= _DOCUMENT if whole & _DOCUMENT and {*self._inputs.names} >= _DOCUMENT else set()
         cut = [field for field in self._inputs if field.name in whole]
         self._repeated = {field.name for field in cut if field.type == pa.string()}
         self._in_first_rows = [f.name for f in cut if f.name == "pages" and f.type.num_fields]

@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ class Kept(Unit):
     def batches(self) -> Iterator[RowBatch]:
         spellings = Spellings(self._reader.job.columns, self._reader.spellings)
         if (batch := self._kept.read(self._file)).rows:
-            yield self._reader.with_images(spellings.apply(batch))
+            yield self._reader.with_images(spellings.apply(batch), are_kept=True)
 
 
 class Inbox(Unit):
@@ -70,7 +71,8 @@ def kept_units(
     """With the files that hold the kept rows. With `stores`, new rows are kept first."""
     layout = OutputLayout(reader.job.output)
     rereading = _rereading(reader, layout) if manifest.format < FORMAT else None
-    kept, files = KeptRows(layout, None, rereading), InboxFiles(reader, staging, cache)
+    open_kept = partial(KeptRows, layout, has_images=bool(reader.images))
+    kept, files = open_kept(None, rereading), InboxFiles(reader, staging, cache)
     inbox = Inbox(reader, kept, files, None)
     if retry_failed:
         staging.forget(inbox)
@@ -78,10 +80,10 @@ def kept_units(
     if stores and not staging.is_cached(inbox):
         spilled = []
         with fenced(layout.lock("rows")) as fence:
-            for batch in files.not_stored(KeptRows(layout, fence, rereading)):
+            for batch in files.not_stored(open_kept(fence, rereading)):
                 spilled.append(staging.new_path())
                 spilled[-1].write_bytes(pickle.dumps(batch))
-            kept = KeptRows(layout, None, None)
+            kept = open_kept(None, None)
         files.remember()
         inbox = Inbox(reader, kept, files, spilled)
         staging.facts(inbox)

@@ -22,6 +22,7 @@ from batchllm.inputs.files import InputFile, Part
 from batchllm.inputs.images import ImageFinder
 from batchllm.inputs.reading import BATCH_ROWS, read_batches
 from batchllm.job.tasks import Job
+from batchllm.layout import OutputLayout
 from batchllm.pipeline.cache import Cache
 from batchllm.pipeline.snapshot import Snapshot
 from batchllm.records import RowBatch
@@ -54,10 +55,14 @@ class Unit(ABC):
 class FileReader:
     """Reads files as one job needs their rows."""
 
-    def __init__(self, job: Job, snapshot: Snapshot, scratch: Path, documents: Documents) -> None:
+    def __init__(
+        self, job: Job, snapshot: Snapshot, scratch: Path, documents: Documents, stores: bool
+    ) -> None:
+        """With `stores`, its rows are kept."""
         self.job, self.snapshot, self.documents = job, snapshot, documents
         self.images = list({column for step in job.steps for column in step.image_columns})
-        self._finder = ImageFinder(snapshot.files if self.images else [], self.images, scratch)
+        lasting = OutputLayout(job.output).kept_images if stores else None
+        self._finder = ImageFinder(snapshot.files, self.images, scratch, lasting)
         # Only such a template sees how the columns that the job does not name are spelled.
         self.spellings = job.first_columns if job.reads_whole_rows else []
 
@@ -74,8 +79,8 @@ class FileReader:
             ):
                 yield self.with_images(batch)
 
-    def with_images(self, batch: RowBatch) -> RowBatch:
-        return self._finder.with_images(batch) if self.images else batch
+    def with_images(self, batch: RowBatch, are_kept: bool = False) -> RowBatch:
+        return self._finder.with_images(batch, are_kept) if self.images else batch
 
     def content(self, files: Sequence[InputFile]) -> Any:
         """Rows of data may name image files, which can change alone. A document is its own."""

@@ -56,7 +56,9 @@ class Workspace:
         readers = max(1, min(threads, ram // _RAM_TO_READ_A_DOCUMENT))
         texts = self._texts(may_write or may_cache)
         self._documents = Documents(texts, scratch, readers, _needs(job, retry_failed))
-        reader = FileReader(job, snapshot, scratch, self._documents)
+        reader = FileReader(
+            job, snapshot, scratch, self._documents, may_write and job.spec.accumulate
+        )
         self.staging = Staging(reader, self.cache, scratch, wanted)
         self.kept_files: list[Path] = []
         if job.spec.accumulate:

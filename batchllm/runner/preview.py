@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batchllm.arrow_rows import rows_of
+from batchllm.inputs.finding import find_files
 from batchllm.job.tasks import Job
 from batchllm.layout import OutputLayout
 from batchllm.output.results import Results
@@ -27,6 +28,7 @@ from batchllm.runner.model_runs import ModelRuns
 from batchllm.runner.stopping import Stopper
 from batchllm.runner.task_groups import NO_SAMPLE, TaskGroup, check_embedding_widths, groups_of
 from batchllm.store.answer_log import AnswerLog
+from batchllm.store.kept_files import kept_files
 from batchllm.workers.progress import Observer, Progress, RunSummary
 from batchllm.workers.spare_child import SpareChild
 
@@ -112,6 +114,9 @@ class Trial:
 
 def try_job(job: Job, count: int, stopper: Stopper, observer: Observer) -> Trial:
     began = time.monotonic()
+    if job.spec.accumulate and not kept_files(OutputLayout(job.output)) and find_files(job.spec):
+        # The same rows, but in units that can be sampled.
+        job = replace(job, spec=job.spec.model_copy(update={"accumulate": False}))
     with SpareChild() as spare, reading(job, fetch_models=True) as workspace:
         workspace.log = AnswerLog(
             OutputLayout(workspace.scratch), workspace.scratch, workspace.log.resources

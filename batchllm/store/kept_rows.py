@@ -34,15 +34,20 @@ class KeptFile(NamedTuple):
 class KeptRows:
     """A kept row is never changed, but a later one can replace it.
 
-    That happens to a last line that was caught halfway, and to a row that format 1 read otherwise.
+    That happens to a last line that was caught halfway, to a row that format 1 read
+    otherwise, and to one that was kept before the job had `images`.
     """
 
     def __init__(
-        self, layout: OutputLayout, fence: Path | None, rereading: Rereading | None
+        self,
+        layout: OutputLayout,
+        fence: Path | None,
+        rereading: Rereading | None,
+        has_images: bool,
     ) -> None:
         """With the folder of the `rows` lock, new rows are stored."""
         self.files, self._stores = KeptFiles(layout, fence), fence is not None
-        self._rereading = rereading
+        self._rereading, self._has_images = rereading, has_images
         # By their place and the identity of the row before them: their own identities and values.
         self._unterminated: dict[tuple[int, int], tuple[int, Row]] = {}
         self._of_format_1: list[tuple[Hashes, Hashes]] = []  # places and identities
@@ -97,6 +102,7 @@ class KeptRows:
             before, places = neighbours[-1], _places(batch).tolist()
             is_new = known.surplus(np.array(own, np.uint64))
             replaced = self._read_otherwise(batch, is_new) | self._completed(batch, places, follows)
+            replaced |= _kept_without_images(batch, is_new, known)
             is_new[list(replaced)] = True
             new = np.flatnonzero(is_new).tolist()
             # A malformed line is not kept: it goes when its file is mended.
@@ -116,7 +122,7 @@ class KeptRows:
 
     def _identities(self, file: KeptFile) -> Hashes:
         """Also notes those of its rows that a later one may replace."""
-        table = self._staying(file, ["identity", "source_file", "source_row", "follows"])
+        table = self._staying(file, ["identity", "source_file", "source_row", "follows", "images"])
         hashes: Hashes = table["identity"].to_numpy()
         if "follows" not in table.column_names:
             if self._rereading:
@@ -125,6 +131,8 @@ class KeptRows:
             batch = _batch(self._staying(file).take(unterminated))
             for at, place, row in zip(unterminated, _places(batch), batch.rows, strict=True):
                 self._unterminated[int(place), table["follows"][at].as_py()] = int(hashes[at]), row
+        if not self._has_images and table["images"].unique().to_pylist() not in ([], ["{}"]):
+            return np.array(list(map(_bare_identity, self.read(file).rows)), np.uint64)
         return hashes
 
     def _completed(self, batch: RowBatch, places: list[int], follows: list[int]) -> dict[int, int]:
@@ -146,7 +154,7 @@ class KeptRows:
                 continue
             is_unchanged, added = self._rereading(batch.sources[at])
             without = {name: value for name, value in batch.rows[at].items() if name not in added}
-            if is_unchanged or _identity(RowBatch([without]), 0) == identities[latest]:
+            if is_unchanged or _bare_identity(without) == identities[latest]:
                 found[at] = int(identities[latest])
         return found
 
@@ -155,6 +163,18 @@ class KeptRows:
         places, identities = map(np.concatenate, zip(*self._of_format_1, strict=True))
         order = places.argsort(kind="stable")
         return places[order], identities[order]
+
+
+def _kept_without_images(batch: RowBatch, is_new: Any, known: Multiset) -> dict[int, int]:
+    """For each row that is new only because the job now has `images`, its identity of before."""
+    places = [at for at in np.flatnonzero(is_new).tolist() if batch.images and batch.images[at]]
+    bare = np.array([_bare_identity(batch.rows[at]) for at in places], np.uint64)
+    found = zip(places, bare.tolist(), known.surplus(bare), strict=True)
+    return {at: identity for at, identity, is_unknown in found if not is_unknown}
+
+
+def _bare_identity(row: Row) -> int:
+    return _identity(RowBatch([row]), 0)
 
 
 def _places(batch: RowBatch) -> Hashes:

@@ -8,7 +8,8 @@ import PIL.Image
 import psutil
 import pyarrow as pa
 import pytest
-from documents import docx, pdf, pptx, scanned_pdf
+from documents import canvas, docx, pdf, pptx, scanned_pdf
+from tiny_models import projector
 
 import batchllm
 from batchllm.inputs.documents import rows as document_rows
@@ -79,7 +80,7 @@ def test_each_file_is_a_row_and_a_bad_one_fails_alone(archive, monkeypatch):
         "empty.pdf": (b"", "empty"),
         "blank.html": (b"<p> </p>", "no text"),
         "latin.txt": (b"caf\xe9.", "encoding"),
-        "old.doc": (b"\xd0\xcf", "Save it as PDF or DOCX"),
+        "old.doc": (b"\xd0\xcf", "Save it as PDF"),
         "photo.jpg": (b"\xff\xd8", "images: path"),
         "large.pdf": (bytes(2 << 20), "limit of 1 MiB"),
         "long.html": (b"word " * 30, "text is larger"),
@@ -148,7 +149,7 @@ def test_an_inbox_opens_only_its_new_documents(archive, monkeypatch):
 
 def test_try_extracts_only_a_sample(archive):
     save(archive.folder / "docs", {f"{n}.html": b"<p>%d" % n for n in range(400)})
-    trial = try_job(load_job(archive.job), 2, Stopper(), Observer())
+    trial = try_job(load_job(archive.set(accumulate=True).job), 2, Stopper(), Observer())
     assert (len(trial.rows), trial.total_rows) == (2, 400) and len(archive.extracted) < 120
 
 
@@ -162,12 +163,35 @@ def test_each_page_is_an_item_and_a_blank_one_is_skipped(archive):
     assert pa.types.is_dictionary(archive.table()["text"].type)
 
 
+def test_kept_scans_outlast_their_files_and_come_once(archive, tiny, s3):
+    def scan(colour):
+        return gzip.compress(scanned_pdf([PIL.Image.new("RGB", (40, 40), colour)]))
+
+    (typed := canvas(pagesize=(40, 20))).drawString(1, 5, "Typed")
+    save(archive.folder / "docs", {"a.pdf": typed.getpdfdata()})
+    s3.put("in/scan.pdf.gz", scan("red"))
+    model = {"source": tiny, "mmproj": projector(archive.folder / "p.gguf")}
+    archive.set(models=model, inputs=["docs", "s3://corpus/in"], accumulate=True, logprobs=0)
+    archive.run(limit=0)
+    archive.set(each="pages", images="pages", prompt="Read it.").run(limit=0)
+    (archive.folder / "docs/a.pdf").rename(archive.folder / "a.pdf")
+    s3.put("in/scan.pdf.gz", scan("blue"))
+    assert archive.run().answered == 3
+    assert archive.column("path") == ["a.pdf", "scan.pdf.gz", "scan.pdf.gz"]
+    assert len(set(map(str, archive.column("logprobs")))) == 3
+
+    (archive.folder / "a.pdf").rename(archive.folder / "docs/a.pdf")
+    archive.set(each=None, images=None, inputs="docs", prompt="{{ text }}")
+    assert batchllm.status(archive.job).total == 3
+
+
 @pytest.mark.parametrize(
     ("inputs", "prompt", "formats"),
     [
         ("docs/*.pdf", "{{ pages }}", ["documents"]),
         ("docs/*", "{{ path }}", ["documents"] * 3),
         ("docs/*.txt", "{{ text }}", ["documents"]),
+        ("docs/*.txt", "{{ text | default('') }}", ["documents"]),
         ("docs/*.txt", "{{ prompt }}", ["text"]),
         ("data/*", None, ["jsonl"]),
     ],

@@ -189,6 +189,21 @@ def test_a_web_server_s_folders_and_a_partial_listing(serve, tmp_path, small_blo
             listed(f"{url}/")
 
 
+def test_links_as_pages_write_them_and_a_format_that_only_the_server_tells(serve, tmp_path):
+    names = ["R&D.jsonl", "bare.jsonl", "it's.jsonl", "root.jsonl"]
+    for name in names:
+        (tmp_path / name).write_bytes(lines([{"name": name}]))
+    (tmp_path / "index.html").write_text(
+        """<a href="R&amp;D.jsonl"><a href=bare.jsonl><a href="./it's.jsonl"><a href="/root.jsonl">
+        <a href="?C=N"><a href="../"><a href="mailto:a"><a href="//127.0.0.1:1/other.jsonl">"""
+    )
+    (tmp_path / "2401.00001").write_bytes(pdf(["A paper"]))
+    handler = type("Typed", (Site,), {"extensions_map": {".00001": "application/pdf"}})
+    url = f"http://me:SECRET@{serve(partial(handler, directory=tmp_path)).host}"
+    assert read(f"{url}/") == [{"name": name} for name in names]
+    assert list(read(f"{url}/2401.00001")[0]) == ["path", "text", "pages"]
+
+
 def test_a_signed_url_reaches_no_file_or_message(project, serve, tmp_path_factory):
     (folder := tmp_path_factory.mktemp("site")).joinpath("a.jsonl").write_bytes(lines(prompts(2)))
     site = serve(partial(Site, directory=folder))
@@ -198,6 +213,7 @@ def test_a_signed_url_reaches_no_file_or_message(project, serve, tmp_path_factor
     assert project.column("source_file") == names
     with pytest.raises(InputError, match=r"status 403\. Check the credentials") as caught:
         project.set(inputs=url.replace("%2F1", "2")).run()
+    said += project.cli("cron", "--schedule", "@daily", "--set", f"inputs={url}", code=2).stderr
     assert b"SECRET" not in all_bytes(project.output) + f"{said}{caught.value}".encode()
 
 
@@ -217,8 +233,10 @@ class Hub(BaseHTTPRequestHandler):
         if content := self.FILES.get(path.removeprefix("/datasets/lab/set/resolve/main/")):
             start, end = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
             body = content[start : end + 1]
-        elif "/tree/main/data" in path:
+        elif "/tree/main/data" in path or "/paths-info/" in path:
+            asked = self.rfile.read(int(self.headers["Content-Length"] or 0)).decode()
             files = [{"type": "file", "path": n, "size": len(c)} for n, c in self.FILES.items()]
+            files = [file for file in files if not asked or file["path"][5:] in asked]
             body = json.dumps([file | {"oid": file["path"]} for file in files]).encode()
         else:
             body = b'{"id": "lab/set"}'
@@ -227,6 +245,7 @@ class Hub(BaseHTTPRequestHandler):
         self.end_headers()
         return self.wfile.write(body)
 
+    do_POST = do_GET
     log_message = Site.log_message
 
 

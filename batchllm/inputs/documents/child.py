@@ -8,8 +8,10 @@ import os
 import resource
 import signal
 import sys
+import threading
 from contextlib import suppress
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 
 from batchllm.inputs.documents.formats import UnreadableError, extract
@@ -28,13 +30,21 @@ def main() -> None:
         resource.setrlimit(resource.RLIMIT_DATA, (limits.memory, limits.memory))
     with suppress(OSError):  # if the machine runs out of memory, this process goes first
         Path("/proc/self/oom_score_adj").write_text("1000")
-    for line in sys.stdin:
+    requests: SimpleQueue[str] = SimpleQueue()
+    threading.Thread(target=_listen, args=[requests], daemon=True).start()
+    while line := requests.get():
         # With no handler, these signals end even a process that is stuck in native code.
         signal.setitimer(signal.ITIMER_PROF, limits.cpu_seconds)
         signal.setitimer(signal.ITIMER_REAL, limits.seconds)
         answer = json.dumps(_answer(limits, **json.loads(line)))
         signal.setitimer(signal.ITIMER_REAL, 0)
         print(answer, file=answers, flush=True)
+
+
+def _listen(requests: SimpleQueue[str]) -> None:
+    for line in os.fdopen(os.dup(0)):
+        requests.put(line)
+    os._exit(0)  # the parent is gone, and the main thread may be deep in a file
 
 
 def _answer(
@@ -51,6 +61,8 @@ def _answer(
         return answer | {"problem": str(error).rstrip(".")}
     except MemoryError:
         return answer | {"problem": limits.too_much_memory}
+    except ImportError as error:
+        return {"missing": error.name}
     except OSError as error:
         return {"errno": error.errno}
     if len(text) > limits.characters:

@@ -42,11 +42,13 @@ class Pool:
                     self._end(child)
                 else:
                     self._idle.append(child)
+                if "missing" in answer:  # no fault of the file's
+                    raise ResourceError(
+                        f"{answer['missing']} does not load. Install batchllm again."
+                    )
                 return answer
             if (code := self._end(child)) == -signal.SIGPROF:
                 break
-        if code == 1:  # Python's own: no file explains that
-            raise ResourceError("The libraries for documents do not load. Install batchllm again.")
         problems = {
             -signal.SIGPROF: self._limits.too_slow,
             -signal.SIGALRM: self._limits.too_slow,

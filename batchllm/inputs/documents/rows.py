@@ -22,7 +22,8 @@ from batchllm.records import Row
 
 Entry = dict[str, Any]  # `text` and `pages`, or a `problem`
 LIMITS = Limits()
-_NOT_READ = (".doc", ".odt", ".rtf", ".ppt", ".odp", ".epub", ".msg", ".pages", ".key", ".xlsx")
+_NOT_READ = {".doc", ".odt", ".rtf", ".ppt", ".odp", ".epub", ".pages", ".key", ".xlsx"}
+_NOT_READ |= {".msg", ".mbox", ".mht", ".mhtml"}
 _PICTURES = (".png", ".jpg", ".jpeg", ".gif", ".webp", ".tif", ".tiff", ".bmp")
 _SCANNED = "the PDF has no text, so it may be a scan. `images: pages` shows it to a vision model"
 
@@ -146,7 +147,7 @@ def _plain(file: InputFile) -> Entry:
     if suffix in _PICTURES:
         return {"problem": "a picture has no text. `images: path` shows it to a vision model"}
     if suffix in _NOT_READ:
-        return {"problem": f"{suffix} files are not read as documents. Save it as PDF or DOCX"}
+        return {"problem": f"{suffix} files are not read as documents. Save it as PDF, DOCX or EML"}
     try:
         return {"text": read_whole(file)}
     except ValueError as error:
