@@ -157,13 +157,29 @@ def export(job: Path, settings: Settings, **others: Any) -> None:
         click.echo(f"Left out {pending:,} pending rows; `batchllm run` answers them.", err=True)
 
 
+@main.command("eval")
+@options.job
+@options.gold(required=True)
+@options.as_json
+@options.settings
+def eval_(job: Path, gold: tuple[str, ...], as_json: bool, settings: Settings) -> None:
+    """Compare the answers with gold labels: accuracy, F1, kappa and mistakes."""
+    from batchllm.cli.evaluation_view import MOST_LABELS, evaluation_lines
+    from batchllm.job.loading import load_job
+    from batchllm.runner.evaluating import evaluate_job
+
+    loaded = load_job(job, settings, check_models=False)
+    found = evaluate_job(loaded, gold, None if as_json else MOST_LABELS)
+    _print([json.dumps(found, indent=2)] if as_json else evaluation_lines(found))
+
+
 @main.command()
 @options.job
 @click.argument("file", type=options.FILE)
-@click.option("--gold", metavar="COLUMN", help="The input column with the right answers.")
+@options.gold(required=False)
 @options.force
 @options.settings
-def report(job: Path, file: Path, gold: str | None, force: bool, settings: Settings) -> None:
+def report(job: Path, file: Path, gold: tuple[str, ...], force: bool, settings: Settings) -> None:
     """Write one self-contained HTML page about the results and the runs."""
     from batchllm.job.loading import load_job
     from batchllm.runner.reporting import write_report

@@ -1,6 +1,7 @@
 """Arguments and options that several commands share."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -55,3 +56,14 @@ max_time = click.option(
 retry_failed = click.option("--retry-failed", is_flag=True, help="Try failed rows again.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 force = click.option("--force", is_flag=True, help="Replace a file that batchllm did not write.")
+
+
+def gold(required: bool) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    return click.option(
+        "--gold",
+        multiple=True,
+        required=required,
+        metavar="[STEP.FIELD=]COLUMN",
+        help="The input column with the right answers: for every step, or for one step or JSON "
+        "field. Can be repeated.",
+    )

@@ -1,5 +1,6 @@
 """`report`: one HTML page about the results and the runs."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from batchllm.errors import UnusableError
@@ -11,11 +12,9 @@ from batchllm.runner.exporting import writing
 from batchllm.runner.status import count_rows
 
 
-def write_report(job: Job, file: Path, gold: str | None, force: bool) -> None:
+def write_report(job: Job, file: Path, gold: Sequence[str], force: bool) -> None:
     if file.suffix.lower() not in (".html", ".htm"):
         raise UnusableError(f"The report is a web page. End {file} in .html.")
-    if gold and not job.steps[-1].keys.kind.writes_text:
-        raise UnusableError("--gold compares answers, and this job makes embeddings.")
     wanted = Wanted(all_columns=bool(gold) and job.spec.keep is not None)
     with reading(job, wanted=wanted) as workspace, writing(workspace, file, force) as temporary:
         status = count_rows(workspace)

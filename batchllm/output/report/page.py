@@ -1,15 +1,15 @@
 """Fill in the report's template."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from batchllm.errors import UnusableError, did_you_mean
-from batchllm.inputs.headers import folded
+from batchllm.output.evaluation import tables
+from batchllm.output.evaluation.evaluation import evaluate, shown_columns
 from batchllm.output.report import charts
 from batchllm.output.report.statistics import Statistics, StepStatistics
 from batchllm.output.results import Results
@@ -18,29 +18,19 @@ from batchllm.store.history import RunRecord, read_history
 from batchllm.texts import as_text
 
 _RUNS_SHOWN = 20
-_INPUT_COLUMNS_SHOWN = 4
+_LABELS_SHOWN = 25
 _RATE_POINTS = 5  # rows finish in bursts, so speeds are taken over several samples
 Point = tuple[float, int, int, int]
 
 
-def report_page(selection: Selection, status: object, gold: str | None) -> str:
-    job, keep, results = selection.job, selection.job.spec.keep, Results(selection)
-    inputs = results.input_names
-    if gold and gold not in inputs:
-        gold = next((name for name in inputs if folded(name) == folded(gold)), gold)
-    if gold and gold not in inputs:
-        raise UnusableError(f"--gold: there is no column '{gold}'.{did_you_mean(gold, inputs)}")
-    statistics = Statistics(results, gold and inputs[gold])
-    if gold and statistics.samples and not list(statistics.steps.values())[-1].accuracy:
-        raise UnusableError(
-            f"--gold: no row that the model has answered has a value in '{gold}'. "
-            "See `batchllm status`."
-        )
+def report_page(selection: Selection, status: object, gold: Sequence[str]) -> str:
+    evaluation = evaluate(selection, gold, _LABELS_SHOWN) if gold else None
+    by_gold = tables.by_gold_column(evaluation) if evaluation else {}
+    job, results = selection.job, Results(selection)
+    inputs, statistics = results.input_names, Statistics(results)
     history = read_history(selection.workspace.layout)
     runs = [entry for entry in history if entry["models"]][-_RUNS_SHOWN:]
-    kept = [name for name in inputs if keep is None or name in keep]
-    shown = [name for name in job.columns if name in kept] or kept
-    shown = list(dict.fromkeys([*shown[:_INPUT_COLUMNS_SHOWN], *([gold] if gold else [])]))
+    shown = dict.fromkeys([*shown_columns(job, list(inputs)), *by_gold])
     environment = Environment(
         loader=PackageLoader("batchllm.output.report", "."),
         autoescape=True,
@@ -60,7 +50,10 @@ def report_page(selection: Selection, status: object, gold: str | None) -> str:
         models=results.models,
         answer_columns=results.main_columns,
         input_columns=[inputs[name] for name in shown],
-        gold=gold,
+        by_gold=by_gold,
+        gold_notes=evaluation["notes"] if evaluation else [],
+        tables=tables,
+        confusion_chart=charts.confusion,
     )
 
 
