@@ -223,12 +223,15 @@ def test_the_generated_references_are_up_to_date():
         assert read((ROOT / "docs" / name).read_text()) == read(text), "run `make docs`"
 
 
-@pytest.mark.parametrize(
-    ("fields", "gold"), [(["n"], "5.0"), (["m", "n"], '{"n": 5, "m": 5}'), (["m", "gold"], 5)]
-)
-def test_gold_is_held_against_a_json_answers_field(project, fields, gold):
-    properties = {name: {"const": 5} for name in fields}
-    project.set(json_schema={"properties": properties, "required": fields, "type": "object"})
-    project.set(max_tokens=30).write([{"prompt": "a", "gold": gold}]).run()
-    project.cli("report", project.folder / "report.html", "--gold", "gold")
-    assert "100.0% (1 of 1)" in (project.folder / "report.html").read_text()
+def test_gold_is_held_against_a_json_answers_field(project):
+    def step(name, *fields):
+        properties = {field: {"const": 5} for field in fields}
+        schema = {"properties": properties, "required": fields, "type": "object"}
+        return {"name": name, "prompt": "a", "json_schema": schema}
+
+    row = {"only": "5.0", "whole": '{"n": 5, "m": 5}', "gold": 5}
+    steps = [step("a", "n"), step("b", "m", "n"), step("c", "m", "gold")]
+    project.set(steps=steps, max_tokens=30).write([row]).run()
+    gold = ["--gold=a=only", "--gold=b=whole", "--gold=c=gold"]
+    project.cli("report", project.folder / "report.html", *gold)
+    assert (project.folder / "report.html").read_text().count("100.0% (1 of 1)") == 3

@@ -7,7 +7,6 @@ from typing import Any
 from batchllm.cli.text import printable, table
 from batchllm.output.evaluation import tables
 
-MOST_LABELS = 20
 _SHOWN_MISTAKES = 5
 _LONGEST_LABEL = 32
 _WIDTH = 100

@@ -164,8 +164,9 @@ def export(job: Path, settings: Settings, **others: Any) -> None:
 @options.settings
 def eval_(job: Path, gold: tuple[str, ...], as_json: bool, settings: Settings) -> None:
     """Compare the answers with gold labels: accuracy, F1, kappa and mistakes."""
-    from batchllm.cli.evaluation_view import MOST_LABELS, evaluation_lines
+    from batchllm.cli.evaluation_view import evaluation_lines
     from batchllm.job.loading import load_job
+    from batchllm.output.evaluation.tables import MOST_LABELS
     from batchllm.runner.evaluating import evaluate_job
 
     loaded = load_job(job, settings, check_models=False)

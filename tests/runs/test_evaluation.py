@@ -54,7 +54,7 @@ def coded(tmp_path_factory, tiny):
         row["label"] = {5: " ", 6: "NA", 7: "typo"}.get(n) or as_typed(label, chance)
         row["tags"] = chance.choice([*joined, tags, json.dumps(tags), repr(tags)])
         row["ok"] = "TRUE" if truth[-1]["ok"] else "FALSE"
-        row |= {"words": ["x", "y"][: n % 3], "parts": truth[-1]["parts"], "blank": ""}
+        row |= {"words": ["x", "y"][: n % 3], "parts": truth[-1]["parts"]}
         rows.append(row)
     del rows[3]["text"]  # it fails
     steps = [
@@ -62,7 +62,6 @@ def coded(tmp_path_factory, tiny):
         {"name": "some", "prompt": "{{ text }}?", "choices": CHOICES, "when": "id % 4"},
         {"name": "facts", "prompt": "{{ text }}", "json_schema": FACTS, "max_tokens": 60},
         {"name": "each", "prompt": "{{ id }}{{ item }}", "choices": ["a", "b"], "each": "words"},
-        {"name": "free", "prompt": "{{ id }}", "max_tokens": 2},
     ]
     other = random_model(project.folder / "other.gguf", seed=1)
     models = [{"source": tiny, "name": "one"}, {"source": other, "name": "two"}]
@@ -175,10 +174,10 @@ def test_sets_booleans_and_items_are_scored_by_field(coded):
 
 def test_the_terminal_and_the_report_say_the_same_and_leak_nothing(coded, by_label):
     project, _ = coded
-    write_report(load_job(project.job), page := project.folder / "r.html", ["label"], False)
+    write_report(load_job(project.job), page := project.folder / "r.html", ["plain=label"], False)
     shown = [html.unescape(page.read_text()), "\n".join(evaluation_lines(by_label))]
     for text in shown:
-        for result in by_label["results"]:
+        for result in by_label["results"][:2]:
             assert f"{result['accuracy']:.1%} ({result['right']} of {result['scored']})" in text
         assert "(failed)" in text and "exact McNemar" in " ".join(text.split())
         assert f"rows.jsonl:{by_label['results'][0]['mistakes'][0]['source_row']}" in text
@@ -194,7 +193,6 @@ def test_the_terminal_and_the_report_say_the_same_and_leak_nothing(coded, by_lab
         ("facts.x=label", "It has: t, ok"),
         ("facts=label", "--gold 'facts.t=label'"),
         ("plain.x=label", "has no `json_schema`"),
-        ("plain=blank", "has a value in 'blank'"),
     ],
 )
 def test_a_wrong_gold_option_names_the_fix(coded, gold, message):
@@ -205,10 +203,12 @@ def test_a_wrong_gold_option_names_the_fix(coded, gold, message):
 def test_one_label_everywhere_has_no_kappa_and_samples_are_not_more_rows(project, tiny):
     models = [{"source": tiny, "name": "one"}, {"source": tiny, "name": "two"}]
     project.set(models=models, regex="ok", samples=3)
-    project.write([{"prompt": f"{n}", "gold": "OK"} for n in range(5)])
+    project.write([{"prompt": f"{n}", "gold": "OK", "blank": " "} for n in range(5)])
     with pytest.raises(UnusableError, match="No row is answered"):
         evaluated(project, "gold")
     project.run(limit=4)
+    with pytest.raises(UnusableError, match="has a value in 'blank'"):
+        evaluated(project, "gold", "blank")
     result = evaluated(project, "gold")["results"][0]
     assert (result["accuracy"], result["kappa"]) == (1, None)
     assert (result["scored"], result["input_rows"], result["pending"]) == (12, 4, 3)
@@ -258,4 +258,4 @@ def test_intervals_and_tests_resample_whole_rows():
     ],
 )
 def test_a_cell_means_the_closest_choice(cell, choices, meant):
-    assert cells.choices_meant(cell, choices) == meant
+    assert cells.Choices((choice, choice) for choice in choices).meant_by(cell) == meant

@@ -3,7 +3,7 @@
 import ast
 import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import datetime, time
 from decimal import Decimal
@@ -31,17 +31,21 @@ def unpacked(cell: Any) -> Any:
             suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError),
             warnings.catch_warnings(action="ignore"),
         ):
-            value = ast.literal_eval(cell.strip())
+            value = parse_json(as_text(ast.literal_eval(cell.strip())))
     return value if isinstance(value, dict | list) else cell
 
 
 def comparable(value: Any) -> str:
     """Without letter case, outer spaces, a final full stop, or a number's final zeros."""
+    plain = _plain(value)
+    return plain if isinstance(plain, str) else as_text(plain)
+
+
+def _plain(value: Any) -> Any:
     if isinstance(value, dict):
-        present = sorted((str(k), comparable(v)) for k, v in value.items() if v is not None)
-        return "{" + ", ".join(f"{name!r}: {text!r}" for name, text in present) + "}"
+        return {name: _plain(value[name]) for name in sorted(value) if value[name] is not None}
     if isinstance(value, list):
-        return repr([comparable(item) for item in value])
+        return list(map(_plain, value))
     if isinstance(value, datetime) and value.time() == time():
         value = value.date()
     if isinstance(value, float):
@@ -63,14 +67,26 @@ def is_same(answer: Any, gold: Any) -> bool:
     return False
 
 
-def choices_meant(cell: Any, choices: Sequence[Any]) -> list[Any]:
-    """The closest matches, as two choices may differ only in their letter case or zeros."""
-    text, loose = as_text(cell).strip(), comparable(cell)
-    return (
-        [choice for choice in choices if as_text(choice).strip() == text]
-        or [choice for choice in choices if comparable(choice) == loose]
-        or [choice for choice in choices if is_same(choice, cell)]
-    )
+class Choices:
+    """Finds the choices that a cell means."""
+
+    def __init__(self, spellings: Iterable[tuple[Any, Any]]) -> None:
+        """Each pair is a way to write a choice, and that choice."""
+        self._spellings = list(spellings)
+        self._exact: dict[str, list[Any]] = {}
+        self._loose: dict[str, list[Any]] = {}
+        for spelling, choice in self._spellings:
+            self._exact.setdefault(as_text(spelling).strip(), [choice])
+            if choice not in (alike := self._loose.setdefault(comparable(spelling), [])):
+                alike.append(choice)
+        self._are_texts = all(isinstance(spelling, str) for spelling, _ in self._spellings)
+
+    def meant_by(self, cell: Any) -> list[Any]:
+        """The closest matches, as two choices may differ only in their letter case or zeros."""
+        found = self._exact.get(as_text(cell).strip()) or self._loose.get(comparable(cell), [])
+        if found or (self._are_texts and isinstance(cell, str)):
+            return found
+        return list(dict.fromkeys(c for spelling, c in self._spellings if is_same(spelling, cell)))
 
 
 def members(cell: Any, is_a_label: Callable[[str], bool], has_choices: bool) -> list[Any]:

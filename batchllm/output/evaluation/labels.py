@@ -1,11 +1,13 @@
 """Turns an answer and its gold cell into numbered labels, so that the rest only counts."""
 
 import hashlib
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from batchllm.errors import RowError
 from batchllm.output.evaluation.cells import (
-    choices_meant,
+    Choices,
     comparable,
     is_blank,
     is_same,
@@ -20,12 +22,15 @@ _REMEMBERED = 1 << 14
 _MISSING_VALUES = ("NA", "NaN", "#N/A")  # as R, pandas and Excel write them
 
 
+Numbers = tuple[int, ...]  # sorted, and a quarter of a set's size
+
+
 class Verdict(NamedTuple):
     """Without sets, each side has one label."""
 
-    gold: frozenset[int]
-    answer: frozenset[int] | None  # None if the row failed
-    unknown: frozenset[int]  # the gold labels that are none of the choices
+    gold: Numbers
+    answer: Numbers | None  # None if the row failed
+    unknown: Numbers  # the gold labels that are none of the choices
 
 
 class Labels:
@@ -38,7 +43,7 @@ class Labels:
         self.declared = len(self.names)
         # Most rows repeat a pair that came before.
         self.verdict = lru_cache(_REMEMBERED, typed=True)(self._verdict)
-        self._meant = lru_cache(_REMEMBERED, typed=True)(self._choices_meant)
+        self._choices = lru_cache(256)(self._read_choices)
 
     def _number(self, value: Any, is_a_choice: bool = False) -> int:
         key: str | bytes = as_text(value) if is_a_choice else comparable(value)
@@ -51,12 +56,16 @@ class Labels:
             self.names.append(name.encode(errors="replace").decode())  # JSON may hold half a pair
         return number
 
-    def _choices(self, row_choices: str | None) -> tuple[Any, ...]:
-        listed = unpacked(row_choices)
-        return tuple(map(as_text, listed)) if isinstance(listed, dict | list) else ()
-
-    def _choices_meant(self, cell: Any, row_choices: str | None) -> list[Any]:
-        return choices_meant(cell, self._target.choices or self._choices(row_choices))
+    def _read_choices(self, cell: str | None) -> Choices:
+        if not (reader := self._target.choices_reader):
+            return Choices((choice, choice) for choice in self._target.choices)
+        try:
+            texts = reader.read({reader.name: cell}, {})
+        except RowError:  # that row has failed
+            texts = {}
+        # Where choices are lettered, the gold cell may hold the letter or the text.
+        by_text = [(text, label) for label, text in texts.items() if text]
+        return Choices([*((label, label) for label in texts), *by_text])
 
     def _verdict(self, output: str | None, cell: Any, row_choices: str | None) -> Verdict | None:
         """Lists and objects come as JSON text. None if the cell holds no label."""
@@ -66,32 +75,31 @@ class Labels:
             cell = _field(whole, target.path)
         if is_blank(cell):
             return None
-        answers = [answer]
+        answers = [] if output is None else [answer]
         if target.is_set:
             answers = answer if isinstance(answer, list) else []
-        if target.choices or self._choices(row_choices):
-            verdict = self._among_choices(answers, cell, row_choices)
+        if target.choices or target.choices_column:
+            verdict = self._among_choices(answers, cell, self._choices(row_choices))
         else:
             verdict = self._among_free_answers(answers, cell)
         return verdict._replace(answer=None) if verdict and output is None else verdict
 
-    def _among_choices(
-        self, answers: list[Any], cell: Any, row_choices: str | None
-    ) -> Verdict | None:
-        def meant(value: Any) -> list[Any]:
-            return self._meant(hashable(value), row_choices)
-
-        if isinstance(cell, str) and cell.strip() in _MISSING_VALUES and not meant(cell):
+    def _among_choices(self, answers: list[Any], cell: Any, choices: Choices) -> Verdict | None:
+        if isinstance(cell, str) and cell.strip() in _MISSING_VALUES and not choices.meant_by(cell):
             return None
-        values = [cell]
+        values, listed = [cell], unpacked(cell)
         if self._target.is_set:
-            values = members(cell, lambda text: bool(meant(text)), has_choices=True)
-        elif not meant(cell) and isinstance(listed := unpacked(cell), list) and len(listed) == 1:
+            values = members(cell, lambda text: bool(choices.meant_by(text)), has_choices=True)
+        elif isinstance(listed, list) and len(listed) == 1 and not choices.meant_by(cell):
             values = listed
-        known = [meant(value)[0] for value in values if len(meant(value)) == 1]
-        unknown = frozenset(self._number(value) for value in values if len(meant(value)) != 1)
-        gold = unknown | {self._number(choice, is_a_choice=True) for choice in known}
-        return Verdict(gold, frozenset(self._number(a, is_a_choice=True) for a in answers), unknown)
+        known, unknown = [], []
+        for value in values:
+            if len(meant := choices.meant_by(value)) == 1:
+                known.append(self._number(meant[0], is_a_choice=True))
+            else:
+                unknown.append(self._number(value))
+        given = (self._number(answer, is_a_choice=True) for answer in answers)
+        return Verdict(_as_set(known + unknown), _as_set(given), _as_set(unknown))
 
     def _among_free_answers(self, answers: list[Any], cell: Any) -> Verdict:
         if self._target.is_set:
@@ -99,14 +107,18 @@ class Labels:
             values = members(cell, lambda text: comparable(text) in given, has_choices=False)
         else:
             values = [unpacked(cell) if self._target.is_json else cell]
-            if is_same(answers[0], cell):
+            if answers and is_same(answers[0], cell):
                 answers = values
-        gold = frozenset(map(self._number, values))  # first, so that labels are spelled as there
-        return Verdict(gold, frozenset(map(self._number, answers)), frozenset())
+        gold = _as_set(map(self._number, values))  # first, so that labels are spelled as there
+        return Verdict(gold, _as_set(map(self._number, answers)), ())
 
-    def spelled(self, numbers: frozenset[int]) -> str | list[str]:
-        names = [self.names[number] for number in sorted(numbers)]
+    def spelled(self, numbers: Numbers) -> str | list[str]:
+        names = [self.names[number] for number in numbers]
         return names if self._target.is_set else names[0]
+
+
+def _as_set(numbers: Iterable[int]) -> Numbers:
+    return tuple(sorted(set(numbers)))
 
 
 def _field(value: Any, path: tuple[str, ...]) -> Any:

@@ -35,7 +35,7 @@ class Measures:
             self.gold.update(dict.fromkeys(gold, count))
             if answer:
                 self.answered.update(dict.fromkeys(answer, count))
-                self._hits.update(dict.fromkeys(gold & answer, count))
+                self._hits.update(dict.fromkeys(set(gold) & set(answer), count))
         self.occurring = list(self.gold | self.answered)
 
     def macro_f1(self) -> float | None:
@@ -62,7 +62,7 @@ class Measures:
 
     def _commonest(self, most: int) -> list[int]:
         """In the order of the choices, so that a scale's neighbours stay side by side."""
-        ranked = sorted(self.occurring, key=lambda n: (-self.gold[n], -self.answered[n], n))
+        ranked = sorted(self.occurring, key=lambda n: (-self.gold[n] - self.answered[n], n))
         return sorted(ranked[:most], key=lambda n: min(n, self._labels.declared))
 
     def by_label(self, most: int | None) -> list[dict[str, Any]]:
@@ -101,10 +101,10 @@ class Measures:
 
 
 def _cells_of(verdict: Verdict) -> Iterator[tuple[int, int]]:
-    gold, answer, _ = verdict
-    if answer is None:
-        yield from ((label, _FAILED) for label in gold)
+    if verdict.answer is None:
+        yield from ((label, _FAILED) for label in verdict.gold)
         return
+    gold, answer = set(verdict.gold), set(verdict.answer)
     yield from ((label, label) for label in gold & answer)
     missed, added = gold - answer, answer - gold
     if len(missed) == len(added) == 1:

@@ -17,7 +17,7 @@ def notes_on(result: dict[str, Any]) -> Iterator[str]:
         listed = ", ".join(f"{e['label'][:60]!r} ({e['count']:,})" for e in labels[:_LABELS_NAMED])
         yield (
             f"For {some(result['unknown_gold'])}, the gold label is none of the choices, so the "
-            f"answer counts as wrong: {listed}{', ...' if labels[_LABELS_NAMED:] else ''}. "
+            f"answer counts as wrong: {listed}{', and more' if labels[_LABELS_NAMED:] else ''}. "
             "Correct or clear those cells, or add the labels to the choices."
         )
     if result["misaligned"]:

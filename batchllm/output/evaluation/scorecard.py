@@ -212,7 +212,7 @@ class Scorecard:
             **origin,
             "item_index": inputs.pop("item_index", None) if has_items else None,
             "gold": self._labels.spelled(mistake.verdict.gold),
-            "answer": self._labels.spelled(mistake.verdict.answer or frozenset()),
+            "answer": self._labels.spelled(mistake.verdict.answer or ()),
             "confidence": mistake.confidence,
             "inputs": inputs,
         }

@@ -5,6 +5,7 @@ from typing import Any
 Data = dict[str, Any]
 Table = list[list[str]]  # the first row is the header
 
+MOST_LABELS = 20
 _COUNTS = ("total", "scored", "failed", "skipped", "unlabelled", "pending")
 COUNTS_EXPLAINED = (
     "Figures are over the scored answers, among which the failed ones count as wrong. "
@@ -104,6 +105,8 @@ def confidence(result: Data) -> Table:
         count, right = f"{step['count']:,}", f"{step['right']:,}"
         shares = percent(step["share"]), percent(step["accuracy"])
         rows.append([f">= {step['threshold']:.2f}", count, shares[0], right, shares[1]])
+        if not step["count"]:
+            break
     return rows
 
 

@@ -25,6 +25,7 @@ class Target:
     is_set: bool = False
     choices: tuple[Any, ...] = ()  # empty if the answer is free, or each row has its own
     choices_column: str | None = None
+    choices_reader: Any = None  # the step's `choices_from`, which reads a cell of that column
     is_list: bool = False  # a set, or a list whose order counts
 
 
@@ -94,13 +95,15 @@ def _target(step: Step, fields: str, column: str, holds_objects: bool, inputs: l
     if fields and is_an_openai_file:  # each line may have a schema of its own
         return Target(step, column, tuple(fields.split(".")), is_json=True)
     is_set = bool(getattr(step.keys, "multiple", False))
-    own_choices = getattr(step.keys, "choices_from", None)
     if step.keys.json_schema is None:
         if fields:
             raise UnusableError(f"{who} has no `json_schema`, and so no field '{fields}'.")
         choices = tuple(step.keys.choices or ())
-        listed_in = _spelled(own_choices, inputs) if own_choices else None
-        return Target(step, column, (), is_set, is_set, choices, listed_in, is_list=is_set)
+        reader = getattr(step, "choices_from", None)
+        if reader and reader.name in step.reads:  # an earlier step's list, which no cell holds
+            reader = None
+        listed_in = _spelled(reader.name, inputs) if reader else None
+        return Target(step, column, (), is_set, is_set, choices, listed_in, reader, is_list=is_set)
 
     part, path = _Part.of(step), list[str]()
     while fields:

@@ -94,12 +94,12 @@ def confusion(matrix: Mapping[str, Any]) -> Markup:
     svg, counts = io.StringIO(), np.array(matrix["counts"])
     gold, answers = list(map(_tick, matrix["gold"])), list(map(_tick, matrix["answers"]))
     cell = max(
-        0.6 if len(answers) < 6 else 0.33, _CHARACTER_INCHES * (len(f"{counts.max():,}") + 1)
+        0.8 if len(answers) < 6 else 0.33, _CHARACTER_INCHES * (len(f"{counts.max():,}") + 1)
     )
     gold_room, answer_room = (_CHARACTER_INCHES * max(map(len, side)) for side in (gold, answers))
     is_upright = answer_room > cell
     width = 0.6 + gold_room + cell * len(answers)
-    height = 0.8 + min(cell, 0.5) * len(gold) + (answer_room if is_upright else 0)
+    height = 0.8 + (0.6 if len(gold) < 6 else 0.3) * len(gold) + (answer_room if is_upright else 0)
     shares = counts / np.maximum(1, counts.sum(axis=1, keepdims=True))
     with _drawing(svg, "answer", "gold", height, width) as axes:
         for row, column in zip(*counts.nonzero(), strict=True):

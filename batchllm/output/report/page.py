@@ -18,13 +18,12 @@ from batchllm.store.history import RunRecord, read_history
 from batchllm.texts import as_text
 
 _RUNS_SHOWN = 20
-_LABELS_SHOWN = 25
 _RATE_POINTS = 5  # rows finish in bursts, so speeds are taken over several samples
 Point = tuple[float, int, int, int]
 
 
 def report_page(selection: Selection, status: object, gold: Sequence[str]) -> str:
-    evaluation = evaluate(selection, gold, _LABELS_SHOWN) if gold else None
+    evaluation = evaluate(selection, gold, tables.MOST_LABELS) if gold else None
     by_gold = tables.by_gold_column(evaluation) if evaluation else {}
     job, results = selection.job, Results(selection)
     inputs, statistics = results.input_names, Statistics(results)
