@@ -73,7 +73,7 @@ class Labels:
         answer = _field(parse_json(output), target.path) if target.is_json else output
         if target.path and isinstance(whole := unpacked(cell), dict) and target.path[0] in whole:
             cell = _field(whole, target.path)
-        if is_blank(cell):
+        if is_blank(cell) or (target.is_number and not target.choices and _says_missing(cell)):
             return None
         answers = [] if output is None else [answer]
         if target.is_set:
@@ -85,7 +85,7 @@ class Labels:
         return verdict._replace(answer=None) if verdict and output is None else verdict
 
     def _among_choices(self, answers: list[Any], cell: Any, choices: Choices) -> Verdict | None:
-        if isinstance(cell, str) and cell.strip() in _MISSING_VALUES and not choices.meant_by(cell):
+        if _says_missing(cell) and not choices.meant_by(cell):
             return None
         values, listed = [cell], unpacked(cell)
         if self._target.is_set:
@@ -97,7 +97,8 @@ class Labels:
             if len(meant := choices.meant_by(value)) == 1:
                 known.append(self._number(meant[0], is_a_choice=True))
             else:
-                unknown.append(self._number(value))
+                # It may be a choice of another row, and is then the same label as there.
+                unknown.append(self._number(value, is_a_choice=not self._target.choices))
         given = (self._number(answer, is_a_choice=True) for answer in answers)
         return Verdict(_as_set(known + unknown), _as_set(given), _as_set(unknown))
 
@@ -115,6 +116,10 @@ class Labels:
     def spelled(self, numbers: Numbers) -> str | list[str]:
         names = [self.names[number] for number in numbers]
         return names if self._target.is_set else names[0]
+
+
+def _says_missing(cell: Any) -> bool:
+    return isinstance(cell, str) and cell.strip() in _MISSING_VALUES
 
 
 def _as_set(numbers: Iterable[int]) -> Numbers:

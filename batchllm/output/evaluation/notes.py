@@ -49,6 +49,6 @@ def notes_on(result: dict[str, Any]) -> Iterator[str]:
     strays = result["label_count"] - result["gold_label_count"]
     if strays and not result["has_choices"]:
         yield (
-            f"The model wrote answers that no gold cell has, {strays:,} different ones. Each is a "
-            "label with an F1 of 0 in macro F1. `choices` holds a model to your labels."
+            f"Different answers that no gold cell has: {strays:,}. Macro F1 counts each as a "
+            "label with an F1 of 0. `choices` holds a model to your labels."
         )

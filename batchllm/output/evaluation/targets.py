@@ -27,6 +27,7 @@ class Target:
     choices_column: str | None = None
     choices_reader: Any = None  # the step's `choices_from`, which reads a cell of that column
     is_list: bool = False  # a set, or a list whose order counts
+    is_number: bool = False
 
 
 def find_targets(selection: Selection, gold: Sequence[str]) -> tuple[list[Target], list[str]]:
@@ -128,7 +129,10 @@ def _target(step: Step, fields: str, column: str, holds_objects: bool, inputs: l
         part = part.field(name)
     is_set, is_list = part.is_a_set, "array" in part.types
     choices = (part.items if is_set else part).choices
-    return Target(step, column, tuple(path), True, is_set, choices, is_list=is_list)
+    is_number = part.types in ({"integer"}, {"number"})
+    return Target(
+        step, column, tuple(path), True, is_set, choices, is_list=is_list, is_number=is_number
+    )
 
 
 class _Part:

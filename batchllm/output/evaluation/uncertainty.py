@@ -47,10 +47,10 @@ def paired_test(kinds: Kinds) -> dict[str, Any]:
     gaps, whole = first - second, rows @ weights
     first_better, second_better = int(rows[gaps > 0].sum()), int(rows[gaps < 0].sum())
     sizes = np.abs(gaps[gaps != 0])
-    if np.allclose(sizes, sizes[:1]):
-        test, p_value = "exact McNemar", _sign_test(first_better, second_better)
+    if np.allclose(sizes, sizes[:1]):  # then the permutations can be counted
+        p_value = _sign_test(first_better, second_better)
     else:
-        test, p_value = "permutation", _permutation_test(rows, gaps)
+        p_value = _permutation_test(rows, gaps)
     return {
         "rows": kinds.total(),
         "first_accuracy": float(rows @ first / whole),
@@ -59,7 +59,7 @@ def paired_test(kinds: Kinds) -> dict[str, Any]:
         "second_better": second_better,
         "difference": float(rows @ gaps / whole),
         "difference_interval": _bootstrap(rows, gaps, weights) if gaps.std() else None,
-        "test": test,
+        "test": "exact McNemar" if (weights == 2).all() else "permutation",
         "p_value": p_value,
     }
 
