@@ -91,7 +91,7 @@ def _step_and_fields(steps: list[Step], place: str) -> tuple[Step, str]:
 def _target(step: Step, fields: str, column: str, holds_objects: bool, inputs: list[str]) -> Target:
     who = f"the step '{step.name}'" if step.name else "this job"
     if not step.keys.kind.writes_text:
-        raise UnusableError(f"{who} gives each row an {step.keys.kind.column}, and no label.")
+        raise UnusableError(f"{who} has `task: {step.keys.task}`, which gives no labels.")
     is_an_openai_file = not (step.name or step.prompt or step.constraint)
     if fields and is_an_openai_file:  # each line may have a schema of its own
         return Target(step, column, tuple(fields.split(".")), is_json=True)
