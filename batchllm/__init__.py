@@ -45,6 +45,7 @@ __all__ = [
     "answer_cache",
     "apply",
     "clear_answer_cache",
+    "evaluate",
     "export",
     "plan",
     "results",
@@ -113,6 +114,14 @@ def apply(data: Any, *, progress: bool = True, retry_failed: bool = False, **job
     from batchllm.runner.applying import apply_job
 
     return apply_job(data, job, partial(_observer, progress), retry_failed)
+
+
+def evaluate(job: JobSource, gold: str | list[str]) -> dict[str, Any]:
+    """The answers against gold labels: the same data as `batchllm eval --json`."""
+    from batchllm.job.loading import load_job
+    from batchllm.runner.evaluating import evaluate_job
+
+    return evaluate_job(load_job(job, check_models=False), gold)
 
 
 def answer_cache() -> Path:

@@ -18,7 +18,6 @@ from batchllm import UnusableError
 from batchllm.cli.evaluation_view import evaluation_lines
 from batchllm.job.loading import load_job
 from batchllm.output.evaluation import cells, uncertainty
-from batchllm.runner.evaluating import evaluate_job
 from batchllm.runner.reporting import write_report
 
 CHOICES, TAGS = ["a", "b", "c", "1"], ["k", "m, n", "p"]
@@ -71,7 +70,7 @@ def coded(tmp_path_factory, tiny):
 
 
 def evaluated(project, *gold):
-    found = evaluate_job(load_job(project.job), gold)
+    found = batchllm.evaluate(project.job, gold)
     json.dumps(found, allow_nan=False)
     return found
 
