@@ -82,7 +82,7 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Constraint:
-    kind: Literal["choices", "json_schema", "regex", "grammar"]
+    kind: Literal["choices", "multiple", "json_schema", "regex", "grammar"]
     source: str  # what the user wrote; JSON for choices and schemas
     grammar: str = field(compare=False)  # the same in llguidance's form; choices need none
     choices: tuple[str, ...] = field(default=(), compare=False)
@@ -206,6 +206,7 @@ class Answer:
     reasoning: str | None = None
     confidence: float | None = None
     scores: list[float] | None = None
+    labels: list[str] | None = None  # what the scores are of, where each row has its own choices
     logprobs: list[dict[str, Any]] | None = None
     embedding: Any = None
     doubt: Doubt | None = None  # never stored

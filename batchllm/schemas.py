@@ -48,6 +48,24 @@ def walk(schema: Schema) -> Iterator[Schema]:
         yield from walk(child)
 
 
+def parts_of(node: Any, root: Schema) -> list[Schema]:
+    """The node, and every other schema that describes the same value."""
+    found: dict[int, Schema] = {}
+
+    def visit(part: Any) -> None:
+        if isinstance(part, dict) and id(part) not in found:
+            found[id(part)] = part
+            others = [referred_to(part, root), part.get("then"), part.get("else")]
+            others += (
+                member for key in ("allOf", "anyOf", "oneOf") for member in part.get(key, [])
+            )
+            for other in [*others, *part.get("dependentSchemas", {}).values()]:
+                visit(other)
+
+    visit(node)
+    return list(found.values())
+
+
 def validator_for(source: str) -> Validator:
     """Raises ValueError if this is no schema. It never fetches a `$ref`."""
     import jsonschema_rs

@@ -34,6 +34,13 @@ def test_labels(example):
         assert row["confidence"] == row["scores"][row["output"]] >= 0.5
 
 
+def test_cascade(example):
+    rows = example("cascade").rows()
+    unsure = [row for row in rows if row["quick_confidence"] < 0.6]
+    assert 0 < len(unsure) < len(rows) and unsure == [row for row in rows if row["careful"]]
+    assert sum((row["careful"] or row["quick"]) == row["expected"] for row in rows) >= 9
+
+
 def test_extraction(example):
     assert example("extraction").column("parsed")[0] == {"city": "Lisbon", "price": 12}
 

@@ -1,5 +1,6 @@
-"""Generate an answer under a schema, a regular expression or a grammar."""
+"""Generate an answer under a schema, a regular expression or a grammar, or as a set of labels."""
 
+import json
 from typing import Any, Literal
 
 from batchllm.engine.constraints import CompiledConstraint
@@ -79,3 +80,7 @@ class GuidedGeneration(Generation):
             self._fail_as_cut_off(f"before it was complete under `{self._constraint.kind}`")
         elif problem := self._constraint.problem_with(self.answer.output or ""):
             self.fail("schema", f"the answer breaks the schema: {problem}")
+        elif (constraint := self._settings.constraint) and constraint.kind == "multiple":
+            chosen = json.loads(self.answer.output or "[]")
+            in_order = [label for label in json.loads(constraint.source) if label in chosen]
+            self.answer.output = json.dumps(in_order, ensure_ascii=False)

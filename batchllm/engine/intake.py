@@ -1,5 +1,6 @@
 """Turns a request into the work that answers it."""
 
+from dataclasses import replace
 from datetime import datetime
 from functools import lru_cache, partial
 from typing import NamedTuple
@@ -50,7 +51,7 @@ class Intake:
         self._limits, self._projector = limits, projector
         self._encoders: dict[object, PromptEncoder] = {}
         self._compiled = lru_cache(maxsize=64)(self._compile)
-        self._tree = lru_cache(maxsize=None)(self._new_tree)
+        self._tree = lru_cache(maxsize=256)(self._new_tree)  # each row may have its own choices
         self._explanations = iter(range(_EXPLANATIONS))
 
     def check(self) -> None:
@@ -70,8 +71,12 @@ class Intake:
             self._encoders[key, thinking] = PromptEncoder(self._model, settings, self._today)
         return self._encoders[key, thinking]
 
+    def _settings_of(self, request: Request) -> Settings:
+        own, step = request.extras.settings, self._steps[request.step]
+        return replace(own, explains=True) if own and step.explains else own or step
+
     def accept(self, request: Request) -> Work | Refusal:
-        settings = request.extras.settings or self._steps[request.step]
+        settings = self._settings_of(request)
         answer = Answer(
             "stop", max_tokens=settings.max_tokens, context_tokens=self._model.context_tokens
         )
@@ -86,7 +91,7 @@ class Intake:
 
         Unlike `accept`, this compiles no constraint, which takes a good part of a second.
         """
-        settings = request.extras.settings or self._steps[request.step]
+        settings = self._settings_of(request)
         context = self._model.context_tokens
         try:
             prompt = self._prompt(request, settings, Answer("stop", context_tokens=context))

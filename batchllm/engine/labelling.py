@@ -32,6 +32,8 @@ class Labelling(Generation):
         """`tree_for` asks if the text ends in a space. An explanation uses up one of its kind."""
         super().__init__(*common)
         self._tree_for, self._explanations = tree_for, explanations
+        request = common[0]
+        self._names_its_scores = self._settings.scores and request.extras.settings is not None
         self._steps: Steps | None = None
         self._next: Path | None = None
         self.sequence.backtracks = tree_for(False).backtracks(margin_for(self._settings))
@@ -84,6 +86,7 @@ class Labelling(Generation):
         answer.output = settings.constraint.choices[label]
         answer.confidence = float(np.exp(shares[label]))
         answer.scores = np.exp(shares).tolist() if settings.scores else None
+        answer.labels = list(settings.constraint.choices) if self._names_its_scores else None
         answer.output_tokens = min(answer.output_tokens + len(tokens), answer.max_tokens)
         for at, token in enumerate(tokens if answer.logprobs is not None else ()):
             self._note_logprobs((yield tokens[:at]) if at else first, token)

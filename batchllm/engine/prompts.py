@@ -16,7 +16,7 @@ from batchllm.engine.sequence import Block
 from batchllm.records import Settings, Span
 
 Spans = tuple[Span, ...] | None  # None if all the text is the row's
-_MAX_CACHED_CHARACTERS = 20_000
+_MAX_CACHED_CHARACTERS, _CACHED_TEXTS = 20_000, 64
 # Lone surrogates, which no valid text holds. The first two go into what must not be one token.
 _BREAKER, _SPLITTER = "\ud800", "\ud803"
 _LOOKS_LIKE_A_MARKER = re.compile(r"<[|｜].+>|<.+[|｜]>")
@@ -59,13 +59,17 @@ class PromptEncoder:
         # Templates look for these in earlier answers, to leave their thoughts out.
         pair = {form.opening.strip(), form.closer}
         self._thought_tags = pair if pair <= vocabulary.added_tokens.keys() else set()
-        # Instructions stand between the same control tokens in every prompt.
-        self._tokenize_cached = lru_cache(maxsize=64)(self._tokenize)
+        # Instructions and examples stand between the same control tokens in every prompt.
+        self._tokenize_cached = lru_cache(maxsize=_CACHED_TEXTS)(self._tokenize)
+        self._most_messages = _CACHED_TEXTS // 2
 
     def encode(self, messages: list[Message], spans: Spans, pictures: list[Picture]) -> Prompt:
         return self._encode(*image_marks.marked(messages, spans, pictures), pictures)
 
     def _encode(self, messages: list[Message], spans: Spans, pictures: list[Picture]) -> Prompt:
+        if len(messages) > self._most_messages:  # or each example would push another one out
+            self._most_messages = len(messages)
+            self._tokenize_cached = lru_cache(len(messages) + _CACHED_TEXTS)(self._tokenize)
         safe = [self._defused(message, index, spans) for index, message in enumerate(messages)]
         if self._embed:
             tokens = self._framed(self._text_tokens(safe[-1]["content"]))

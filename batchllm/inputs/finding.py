@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import cache
 from itertools import takewhile
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from batchllm.errors import InputError, did_you_mean
 from batchllm.exported import Exported
@@ -18,6 +18,13 @@ from batchllm.inputs.remote_objects import RemoteObject
 from batchllm.layout import OutputLayout
 
 
+class OwnFile(NamedTuple):
+    """Part of the job, such as its examples. It is no input, even where it lies among them."""
+
+    path: str  # or a glob
+    sheet: str | None = None
+
+
 class Inputs(Protocol):
     """A job's spec, as far as it says what to read."""
 
@@ -26,6 +33,9 @@ class Inputs(Protocol):
 
     @property
     def inputs(self) -> Sequence[InputOptions]: ...
+
+    @property
+    def own_files(self) -> Sequence[OwnFile]: ...
 
 
 def pattern_of(entry: InputOptions) -> Path:
@@ -66,6 +76,11 @@ class _Finder:
         self._exported = Exported(self._layout) if self._layout else None
         self._real_folder, self.real_path = cache(os.path.realpath), cache(self._resolved)
         self._urls: dict[str, list[str]] = {}  # by name
+        self._own_sheets = {
+            self.real_path(path): file.sheet
+            for file in spec.own_files
+            for path in _matches(file.path)
+        }
 
     def _resolved(self, path: str) -> str:
         if os.path.islink(path):
@@ -96,9 +111,12 @@ class _Finder:
             if not path.exists() and (entry.files is not None or path.is_symlink()):
                 raise InputError(f"{path} is gone, or is a broken link. Restore it, or remove it.")
             return False
+        real = self.real_path(str(path))
+        # A workbook may hold both the examples and the rows.
+        if real in self._own_sheets and path != pattern:
+            return entry.sheet not in (None, self._own_sheets[real])
         if not self._layout or not self._exported:
             return True
-        real = self.real_path(str(path))
         if real.startswith(str(self._layout.output)) and self._layout.hides(Path(real), pattern):
             return False
         return not (self._exported.is_any and _is_an_export(path, self._exported))
@@ -175,6 +193,12 @@ class _Finder:
         if partition:
             file.new_readings.add("folders such as lang=de give a column")
         return file
+
+
+def _matches(pattern: str) -> list[str]:
+    if os.path.isdir(pattern):
+        return list(map(str, folders.walk(Path(pattern))))
+    return [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
 
 
 def _has_json_lines(path: Path) -> bool:

@@ -16,6 +16,7 @@ from batchllm.job.tasks import Step
 
 OWN_PROMPT_COLUMNS = ("messages", "prompt", "body")
 _MAY_HOLD_A_PROMPT = (*OWN_PROMPT_COLUMNS, CONVERSATIONS)
+_PLAIN_NAMES = ("images", "keep", "choices_from")  # keys that hold no Jinja
 
 
 def check_columns(
@@ -27,8 +28,10 @@ def check_columns(
     for index, step in enumerate(steps):
         at: Location = ("steps", index) if step.name else ()
         parts = [("each", step.each), ("system", step.system), ("prompt", step.prompt)]
+        parts += [("choices_from", step.choices_from)]
         for key, part in [*parts, *(("when", c) for c in step.conditions), ("check", step.check)]:
-            given = {*step.reads, *(ITEM_VARIABLES if step.keys.each and key != "each" else ())}
+            given = {*step.reads, *step.confidences}
+            given |= set(ITEM_VARIABLES if step.keys.each and key != "each" else ())
             given |= set(ANSWER_VARIABLES if key == "check" else ())
             for name in part.variables if part else []:
                 if part and not (name in given and name in part.names):
@@ -61,9 +64,11 @@ def check_columns(
             later = any(step.name == name for step in steps)
             advice = did_you_mean(name, [*found, *(step.name for step in steps if step.name)])
             close = next((column for column in found if f"'{column}'?" in advice), name)
-            if expression_for(close) != close and location[-1] not in ("images", "keep"):
+            if expression_for(close) != close and location[-1] not in _PLAIN_NAMES:
                 advice += f" Write it as {expression_for(close)}."
             advice = " A step can read only the steps before it." if later else advice
+            if any(name == f"{step.name}_confidence" for step in steps):
+                advice = " A step can read the confidence of an earlier one that picks one label."
             if name == "item" and location[-1] == "images":
                 advice = " `images: item` needs an `each` that is just a column's name."
             mistakes.add(location, f"'{name}' is not a column of the inputs.{advice} {listed}")

@@ -1,4 +1,4 @@
-"""The four kinds of constraint: choices with their spellings, and the rest as grammars."""
+"""The kinds of constraint: choices with their spellings, and the rest as grammars."""
 
 import json
 import re
@@ -18,20 +18,34 @@ def constraint_from(kind: Any, value: Any) -> Constraint:
     )
 
 
+def constraint_for_labels(labels: list[str], multiple: bool) -> Constraint:
+    return constraint_from("multiple" if multiple else "choices", labels)
+
+
 @lru_cache(maxsize=256)
 def _compile(kind: Any, source: str) -> Constraint:
     if kind == "choices":
-        choices = tuple(json.loads(source))
-        if repeated := [choice for choice, count in Counter(choices).items() if count > 1]:
-            raise ValueError(f"'{repeated[0]}' is listed twice")
+        choices = _labels(source)
         return Constraint(kind, source, "", choices, tuple(_spellings(choices).items()))
 
     from llguidance import grammar_from
 
     from batchllm.job.json_grammar import json_grammar
 
+    if kind == "multiple":
+        # In any order: held to ours, a model that starts with the last label could add no other.
+        labels = _labels(source)
+        schema = {"type": "array", "items": {"enum": labels}, "uniqueItems": True}
+        return Constraint(kind, source, _validated(json_grammar(json.dumps(schema))))
     grammar = json_grammar(source) if kind == "json_schema" else grammar_from(kind, source)
     return Constraint(kind, source, _validated(grammar))
+
+
+def _labels(source: str) -> tuple[str, ...]:
+    labels = tuple(json.loads(source))
+    if repeated := [label for label, count in Counter(labels).items() if count > 1]:
+        raise ValueError(f"'{repeated[0]}' is listed twice")
+    return labels
 
 
 def _validated(grammar: str) -> str:

@@ -8,6 +8,13 @@ _TEXT = {"type": "string"}
 _SCALAR = {"type": ["string", "number", "boolean"]}
 _SHORT_FORMS = ("#/$defs/ModelSpec", "#/$defs/InputSpec")
 _ALSO_TEXT = ("json_schema", "memory")
+_FILE = {"type": "object", "properties": {"file": _TEXT}, "required": ["file"]}
+_OTHER_FORMS = {
+    "system": _FILE,
+    "prompt": _FILE,
+    "examples": _FILE,
+    "choices": {"type": "object", "additionalProperties": {"type": [*_SCALAR["type"], "null"]}},
+}
 
 
 def job_schema() -> dict[str, Any]:
@@ -26,7 +33,11 @@ def _as_typed(node: Any, key: str = "") -> Any:
         return node
     node = {name: _as_typed(value, name) for name, value in node.items() if name != "title"}
     notes = {name: node.pop(name) for name in ("description", "default") if name in node}
-    if node.get("$ref") in _SHORT_FORMS or key in _ALSO_TEXT:
+    if "oneOf" in node:  # with their short forms, the members overlap
+        node = {"anyOf": node["oneOf"]}
+    elif key in _OTHER_FORMS:
+        node = {"anyOf": [*node["anyOf"], _OTHER_FORMS[key]]}
+    elif node.get("$ref") in _SHORT_FORMS or key in _ALSO_TEXT:
         node = {"anyOf": [node, _TEXT]}
     elif node.get("type") == "array":
         node = {"anyOf": [node, node["items"]]}

@@ -12,9 +12,12 @@ from jinja2 import TemplateSyntaxError
 
 from batchllm.errors import did_you_mean
 from batchllm.job import cells
+from batchllm.job.choices import ChoicesFrom
 from batchllm.job.column_check import OWN_PROMPT_COLUMNS, check_columns
 from batchllm.job.conditions import ANSWER_VARIABLES, Condition
-from batchllm.job.grammars import KINDS, constraint_from
+from batchllm.job.conflicts import conflicts
+from batchllm.job.examples import with_examples
+from batchllm.job.grammars import KINDS, constraint_for_labels, constraint_from
 from batchllm.job.items import ITEM_VARIABLES, Each
 from batchllm.job.layers import read_layers
 from batchllm.job.mistakes import Location, Mistakes
@@ -31,7 +34,8 @@ _EXAMPLES = {
     "inputs": "data/*.jsonl",
     "output": "results",
 }
-_ONLY_IN_STEPS = ("prompt", *KINDS, "scores", "each", "check")
+_ONLY_IN_STEPS = ["prompt", *KINDS, "scores", "each", "check"]
+_ONLY_IN_STEPS += ["examples", "choices_from", "multiple"]
 _SPACED_NAME = ' Write a column with spaces in its name as row["Like this"].'
 _SYNTAX_HINTS = {
     "expected token 'end of print statement'": _SPACED_NAME,
@@ -93,6 +97,7 @@ def _clash(first: str, second: str) -> bool:
 def _step(
     spec: Spec, own: StepSpec | None, earlier: list[Step], at: Location, mistakes: Mistakes
 ) -> Step:
+    mistakes_before = len(mistakes.found)
     given = {key: getattr(own, key) for key in own.model_fields_set} if own else {}
     keys = PromptKeys.model_construct(
         **{key: given.get(key, getattr(spec, key)) for key in PromptKeys.model_fields}
@@ -103,9 +108,10 @@ def _step(
             return kind(source) if source else None
         except TemplateSyntaxError as error:
             cause = str(error.message).rstrip(".")
-            mistakes.add(
-                where, f"not valid Jinja: {cause}.{_SYNTAX_HINTS.get(cause.partition(',')[0], '')}"
-            )
+            hint = _SYNTAX_HINTS.get(cause.partition(",")[0], "")
+            file = (own if own and where[:-1] else spec).read_from.get(str(where[-1]))
+            place = f"{os.path.normpath(file.path)}:{error.lineno}: " if file else ""
+            mistakes.add(where, f"{place}not valid Jinja: {cause}.{hint}")
         except RecursionError:
             mistakes.add(where, "the template is nested too deeply.")
         return None
@@ -119,23 +125,30 @@ def _step(
     prompt = parsed(Template, keys.prompt or (keys.each and "{{ item }}"), location("prompt"))
     if keys.prompt and not prompt:
         prompt = Template("{{ row }}")  # stands in, so that no check asks for a `prompt` column
+    choices_from = ChoicesFrom(keys.choices_from) if keys.choices_from else None
     whens = [(spec.when, ("when",)), (own.when if own else None, (*at, "when"))]
     shown = {name for part in (system, prompt) if part for name in part.variables}
     labels = {step.name: step.keys.choices for step in earlier if step.keys.choices}
+    sets = {step.name for step in earlier if step.keys.multiple}
     shown |= set() if prompt else {"prompt"}
     condition = partial(Condition, prose=shown - labels.keys() if len(shown) == 1 else ())
     conditions = tuple(c for source, where in whens if (c := parsed(condition, source, where)))
     for name, value in (pair for each in conditions for pair in each.compared):
-        if name in labels and not any(cells.equal(label, value) for label in labels[name]):
+        if name in sets:
+            mistakes.add(location("when"), f"'{name}' is a list. Write {value!r} in {name}.")
+        elif name in labels and not any(cells.equal(label, value) for label in labels[name]):
             listed = ", ".join(labels[name])
             mistakes.add(location("when"), f"'{name}' is never {value!r}. It is one of: {listed}.")
-    for key, message in _conflicts(keys, own or spec):
+    for key, message in conflicts(keys, own or spec):
         mistakes.add(location(key), message)
 
-    parts = [part for part in (system, prompt, each, *conditions) if part]
-    prompt_reads = [step for step in earlier if any(step.name in part.names for part in parts)]
+    parts = [part for part in (system, prompt, each, choices_from, *conditions) if part]
+    names = {name for part in parts for name in part.names}
+    prompt_reads = [step for step in earlier if names & _variables_of(step)]
     parts += [check] if check else []
-    reads = [step for step in earlier if any(step.name in part.names for part in parts)]
+    names |= check.names if check else set()
+    reads = [step for step in earlier if names & _variables_of(step)]
+    from_steps = {name for step in reads for name in names & _variables_of(step)}
     for step in reads:
         if not step.keys.kind.writes_text:
             mistakes.add(at, f"'{step.name}' is an embedding, which a template cannot read.")
@@ -147,10 +160,12 @@ def _step(
                 mistakes.add(at, f"'{name}' has no field '{field}'.{did_you_mean(field, known)}")
     for message in _check_mistakes(check, keys) if check else ():
         mistakes.add(location("check"), message)
-    columns = [name for part in (each, system, prompt) if part for name in part.variables]
+    columns = [
+        name for part in (each, system, prompt, choices_from) if part for name in part.variables
+    ]
     columns += [*OWN_PROMPT_COLUMNS * (not prompt), *keys.images]
     columns += (name for step in prompt_reads for name in step.columns)
-    return Step(
+    step = Step(
         name=own.name if own else None,
         keys=keys,
         system=system if keys.is_a_chat else None,
@@ -161,14 +176,25 @@ def _step(
         constraint=_constraint(keys, at, mistakes),
         reads=tuple(str(step.name) for step in reads),
         prompt_reads=tuple(str(step.name) for step in prompt_reads),
-        columns=tuple(dict.fromkeys(n for n in columns if all(n != s.name for s in reads))),
+        columns=tuple(dict.fromkeys(name for name in columns if name not in from_steps)),
         wave=max((step.wave + 1 for step in reads), default=0),
+        choices_from=choices_from,
+        confidences=tuple(sorted(from_steps - {step.name for step in reads})),
     )
+    # After another mistake, the examples would be held against the wrong prompt or choices.
+    if keys.examples and len(mistakes.found) == mistakes_before and not mistakes.rejected:
+        return with_examples(step, own or spec, earlier, at, mistakes)
+    return step
+
+
+def _variables_of(step: Step) -> set[str]:
+    """The names by which later steps read it."""
+    return {str(step.name), *[f"{step.name}_confidence"] * step.keys.has_confidence}
 
 
 def _check_mistakes(check: Condition, keys: PromptKeys) -> Iterable[str]:
     known = (keys.json_schema or {}).get("properties")
-    if "parsed" in check.names and keys.json_schema is None:
+    if "parsed" in check.names and keys.json_schema is None and not keys.multiple:
         yield "`parsed` needs a `json_schema`. The answer's text is `output`."
     if not check.names & set(ANSWER_VARIABLES):
         yield "reads neither `output` nor `parsed`. For a condition on the row, use `when`."
@@ -177,34 +203,12 @@ def _check_mistakes(check: Condition, keys: PromptKeys) -> Iterable[str]:
             yield f"'parsed' has no field '{field}'.{did_you_mean(field, known)}"
 
 
-def _conflicts(keys: PromptKeys, own: PromptKeys) -> Iterable[tuple[str, str]]:
-    constraints = [kind for kind in KINDS if getattr(keys, kind) is not None]
-    if len(constraints) > 1:
-        yield constraints[1], f"cannot be combined with `{constraints[0]}`. Keep one."
-    if constraints and own.stop:
-        yield "stop", f"cannot be combined with `{constraints[0]}`, which ends the answer itself."
-    if keys.scores and not keys.choices:
-        yield "scores", "needs `choices`."
-    if keys.scores and own.logprobs is not None:
-        yield "logprobs", "cannot be combined with `scores`, which generates no tokens."
-    if own.system and not keys.is_a_chat:
-        yield "system", "is not used with `raw` or `task: embed`. Put the text in `prompt`."
-    if own.thinking and not keys.is_a_chat:
-        yield "thinking", "needs a chat template, which `raw` and `task: embed` do without."
-    if own.attempts > 1 and not keys.check and not getattr(own, "steps", None):
-        yield "attempts", "needs a `check`, which says when to try again."
-    if own.attempts > 1 and keys.scores:
-        yield "attempts", "cannot be combined with `scores`, which always gives the same answer."
-    if not keys.kind.writes_text:
-        for key in (*constraints, "images", "logprobs", "check"):
-            if getattr(own, key) not in (None, []):
-                yield key, f"cannot be combined with `task: {keys.task}`."
-
-
 def _constraint(keys: PromptKeys, at: Location, mistakes: Mistakes) -> Constraint | None:
     for kind in KINDS:
         if (value := getattr(keys, kind)) is not None:
             try:
+                if kind == "choices":
+                    return constraint_for_labels(value, keys.multiple)
                 return constraint_from(kind, value)
             except ValueError as error:
                 mistakes.add((*at, kind), f"does not compile: {error}")

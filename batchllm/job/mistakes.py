@@ -15,6 +15,7 @@ _SECTIONS: dict[str, type[spec.Section]] = {
     "models": spec.ModelSpec,
     "model": spec.ModelSpec,
     "inputs": spec.InputSpec,
+    "examples": spec.InputSpec,
     "steps": spec.StepSpec,
     "resources": spec.Resources,
     "slurm": spec.Slurm,
@@ -34,7 +35,7 @@ _ELSEWHERE = {
     **dict.fromkeys(("enable_thinking", "think", "reasoning", "thinking_budget"), "thinking"),
     **{key: f"resources: {{{key}: ...}}" for key in spec.Resources.model_fields},
 }
-_INTERNAL = ("folder", "files", "table", "wants_text", "variable")
+_INTERNAL = ("folder", "files", "table", "wants_text", "variable", "definitions", "read_from")
 
 
 @dataclass
@@ -74,14 +75,17 @@ class Mistakes:
             except ValidationError as failure:
                 errors = failure.errors()
             for error in errors if first_pass else []:
-                self.add(_without_type_names(error["loc"]), _wording(error))
+                self.add(_as_written(error["loc"]), _wording(error))
             self.rejected |= {error["loc"] for error in errors}
-            faulty = {error["loc"][0] for error in errors}
+            faulty = {_as_written(error["loc"])[0] for error in errors}
+            faulty |= {error["loc"][0] for error in errors}
             raw, first_pass = {key: raw[key] for key in raw if key not in faulty}, False
 
 
-def _without_type_names(location: Location) -> Location:
-    return tuple(part for part in location if part not in ("str", "bool", "[key]"))
+def _as_written(location: Location) -> Location:
+    type_names = ("str", "bool", "[key]", "[rows]", "[file]")
+    parts = [part for part in location if part not in type_names]
+    return tuple("choices" if part == "definitions" else part for part in parts)
 
 
 def _wording(error: Any) -> str:
@@ -96,10 +100,16 @@ def _wording(error: Any) -> str:
         return f"unknown key.{suggestion or ' The keys are: ' + ', '.join(known) + '.'}"
     if kind == "missing" and location[0] == "inputs":
         return "this key is required. (From Python, pass rows as pyarrow.Table.from_pylist(rows).)"
+    if kind in ("missing", "dict_type") and "examples" in location:
+        return "expected a file's name, or rows such as `- {text: Late again, answer: delivery}`."
     if kind == "missing":
         return "this key is required."
     if kind == "model_type":
         return "expected `key: value` lines here."
+    if kind == "string_type" and isinstance(value, dict) and location[-1] in ("system", "prompt"):
+        return "expected text, or {file: PATH}. Put text in quotes if it starts with a bracket."
+    if kind == "string_type" and isinstance(value, dict) and location[-2:-1] == ("choices",):
+        return "expected a label. For definitions, write `label: text` lines with no dashes."
     if kind == "string_type" and isinstance(value, dict | list):
         return "expected text. Put it in quotes if it holds a colon or starts with a bracket."
     if kind == "too_short" and location[-1] == "choices":

@@ -16,7 +16,7 @@ _PENALTIES = ("repeat", "presence", "frequency")
 def with_modelfile(task: Task, modelfile: Modelfile) -> Task:
     settings = task.settings
     # A label is the likeliest one, unless the job itself asks for a random one.
-    if not (settings.constraint and settings.constraint.choices):
+    if not task.step.keys.has_labels:
         layers = (_sampling_keys(modelfile, task.name), *task.sampling_layers)
         settings = settings_for(task.step, task.model, layers)
     return replace(task, settings=settings, modelfile=modelfile)

@@ -11,12 +11,15 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    Discriminator,
     Field,
+    Tag,
     model_validator,
 )
 from pydantic.json_schema import SkipJsonSchema
 
 from batchllm.errors import InputError
+from batchllm.inputs.finding import OwnFile, pattern_of
 from batchllm.inputs.frames import as_arrow_table
 from batchllm.inputs.remote import is_url
 from batchllm.job.values import (
@@ -24,10 +27,13 @@ from batchllm.job.values import (
     FilePath,
     Many,
     NonEmpty,
+    TemplateText,
+    as_typed,
     folder_of,
     inline_or_file,
     known_encoding,
     model_source,
+    named_file,
     says_something,
     schema_or_file,
     size_in_bytes,
@@ -170,11 +176,28 @@ class InputSpec(Section):
         return {"folder": str(folder_of(path)), **value, **plain}
 
 
+def _rows_or_file(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return as_typed(value) if isinstance(value, list | tuple) else value
+    if value.keys() & {"answer", "output"}:
+        return [as_typed(value)]
+    return {"path" if key == "file" else key: item for key, item in value.items()}
+
+
+Examples = Annotated[
+    Annotated[list[dict[str, Any]], Tag("[rows]")] | Annotated[InputSpec, Tag("[file]")],
+    Discriminator(lambda value: "[rows]" if isinstance(value, list) else "[file]"),
+    BeforeValidator(_rows_or_file),
+]
+
+
 class PromptKeys(SamplingKeys):
-    system: str | None = None
-    """The system message, a Jinja template."""
-    prompt: NonEmpty | None = None
-    """The user message, a Jinja template. Default: the row's own, such as its `messages`."""
+    system: TemplateText | None = None
+    """The system message: a Jinja template, or `{file: PATH}`."""
+    prompt: Annotated[TemplateText, Field(min_length=1)] | None = None
+    """The user message, in the same forms. Default: the row's own, such as its `messages`."""
+    examples: Examples | None = None
+    """Rows with an `answer`, or a file of them. The model sees them as earlier turns."""
     raw: bool = False
     """Send the prompt as it is, with no chat template."""
     images: Many[NonEmpty] = []
@@ -190,12 +213,16 @@ class PromptKeys(SamplingKeys):
     truncate: bool = False
     """Cut the row's text when the prompt is too long for the model. Otherwise the row fails."""
     choices: Annotated[Many[NonEmpty], Field(min_length=2)] | None = None
-    """The answer is one of these. Adds `confidence`."""
+    """The answer is one of these: labels, or each label with its definition. Adds `confidence`."""
+    choices_from: NonEmpty | None = None
+    """The column with each row's own choices. Adds `confidence`."""
+    multiple: bool = False
+    """The answer is any number of the choices, as a list in `parsed`."""
     json_schema: (
         Annotated[dict[str, Any], BeforeValidator(schema_or_file), AfterValidator(says_something)]
         | None
     ) = None
-    """The answer is JSON that fits this schema, given inline or as a file. Adds `parsed`."""
+    """The answer is JSON in this schema: inline, a file or a pydantic class. Adds `parsed`."""
     regex: NonEmpty | None = None
     """The answer matches this regular expression."""
     grammar: Annotated[str, BeforeValidator(partial(inline_or_file, r"::=|start\s*:"))] | None = (
@@ -208,6 +235,36 @@ class PromptKeys(SamplingKeys):
     """Give each output token's log probability, and this many alternatives."""
     task: TaskName = "generate"
     """`embed` writes a normalised vector to `embedding`."""
+    definitions: SkipJsonSchema[dict[str, str] | None] = None  # if `choices` was a mapping
+    # The paths behind `{file: PATH}` and `examples`, by their key.
+    read_from: SkipJsonSchema[dict[str, OwnFile]] = Field(default={}, exclude=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _unfold(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        paths = {key: named_file(value.get(key)) for key in ("system", "prompt")}
+        value = {**value, "read_from": {k: OwnFile(path) for k, path in paths.items() if path}}
+        if isinstance(choices := value.get("choices"), dict):
+            texts = {label: as_typed(text) for label, text in choices.items()}
+            defined = {n: "" if text is None else choices[n] for n, text in texts.items()}
+            value |= {"choices": list(choices), "definitions": defined}
+        return value
+
+    @model_validator(mode="after")
+    def _note_the_examples_file(self) -> Self:
+        if isinstance(entry := self.examples, InputSpec) and entry.table is None:
+            self.read_from["examples"] = OwnFile(str(pattern_of(entry)), entry.sheet)
+        return self
+
+    @property
+    def has_labels(self) -> bool:
+        return bool(self.choices or self.choices_from)
+
+    @property
+    def has_confidence(self) -> bool:
+        return self.has_labels and not self.multiple
 
     @property
     def kind(self) -> TaskKind:
@@ -313,3 +370,7 @@ class Spec(PromptKeys):
     """The planner decides whatever is left out."""
     slurm: Slurm = Field(default_factory=Slurm)
     """For `batchllm slurm`."""
+
+    @property
+    def own_files(self) -> list[OwnFile]:
+        return [file for keys in (self, *self.steps) for file in keys.read_from.values()]

@@ -7,14 +7,21 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
+from batchllm.job.choices import Choices, ChoicesFrom, listing
 from batchllm.job.conditions import Condition
 from batchllm.job.items import Each
 from batchllm.job.messages import CONVERSATIONS, chat_column
 from batchllm.job.spec import ModelSpec, PromptKeys, SamplingKeys, Spec
 from batchllm.job.templates import Template
 from batchllm.records import Constraint, Modelfile, Row, Settings
+
+
+class Turn(NamedTuple):
+    role: str
+    text: str
+    marked: list[tuple[int, int]]  # the stretches that are data, and not the job's instructions
 
 
 @dataclass(frozen=True)
@@ -31,6 +38,9 @@ class Step:
     prompt_reads: tuple[str, ...]  # without those that only its check reads
     columns: tuple[str, ...]  # the input columns that shape its prompt, through those steps too
     wave: int  # steps of one wave do not depend on each other
+    choices_from: ChoicesFrom | None = None
+    confidences: tuple[str, ...] = ()  # of earlier steps, as it reads them: NAME_confidence
+    examples: tuple[Turn, ...] = ()
 
     @property
     def reads_whole_rows(self) -> bool:
@@ -38,7 +48,27 @@ class Step:
 
     @property
     def answers_in_json(self) -> bool:
-        return bool(self.constraint and self.constraint.kind == "json_schema")
+        return self.keys.multiple or self.keys.json_schema is not None
+
+    @property
+    def scores_own_choices(self) -> bool:
+        """Only then does the log have `labels`."""
+        return bool(self.choices_from) and self.keys.scores
+
+    @property
+    def definitions(self) -> str:
+        """As the model is shown them."""
+        texts = self.keys.definitions or {}
+        choices = {label: texts.get(label, "").strip() for label in self.keys.choices or []}
+        return listing(choices, self.keys.multiple)
+
+    def after_the_prompt(self, choices: Choices) -> str:
+        """What a row's own labels stand for, unless a template shows that itself."""
+        assert self.choices_from
+        if any(t and self.choices_from.name in t.variables for t in (self.system, self.prompt)):
+            return ""
+        listed = listing(choices, self.keys.multiple)
+        return f"\n\n{listed}" if listed else ""
 
     @cached_property
     def each_column(self) -> str | None:
@@ -132,4 +162,4 @@ def settings_for(step: Step, model: ModelSpec, layers: Iterable[SamplingKeys]) -
     if settings.raw or not settings.kind.writes_text:  # these have no chat template
         settings = replace(settings, thinking=None, thinking_budget=None)
     # A constraint says where its answer ends; an inherited stop string would break it.
-    return replace(settings, stop=()) if step.constraint else settings
+    return replace(settings, stop=()) if step.constraint or step.choices_from else settings

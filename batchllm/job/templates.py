@@ -138,3 +138,6 @@ class Template(Parsed):
 
 def _escaped(node: Any) -> str:
     return str(node.data).replace("{", "{{").replace("}", "}}")
+
+
+OWN_PROMPT = Template("{{ prompt }}")  # of a job that has none

@@ -5,11 +5,13 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, get_origin
 
 from pydantic import (
+    BaseModel,
     BeforeValidator,
     Field,
+    PydanticUserError,
     TypeAdapter,
     ValidationError,
 )
@@ -55,13 +57,55 @@ def model_source(value: Any) -> Any:
 def inline_or_file(inline: str, value: Any) -> Any:
     if not isinstance(value, str | Path) or re.search(inline, str(value)):
         return value
+    return _file_text(_path(value))
+
+
+def _file_text(path: str) -> str:
     try:
-        return read_text(Path(_path(value)))
+        return read_text(Path(path))
     except SpecError as error:
         raise ValueError(str(error).rstrip(".")) from error
 
 
+def named_file(value: Any) -> str | None:
+    """The path in `{file: PATH}`."""
+    name = value["file"] if isinstance(value, dict) and list(value) == ["file"] else value
+    is_a_name = isinstance(name, Path) or (name is not value and isinstance(name, str) and name)
+    return str(folder_of(name) / os.path.expanduser(name)) if is_a_name else None
+
+
+def template_or_file(value: Any) -> Any:
+    if path := named_file(value):
+        return _file_text(os.path.normpath(path))
+    if isinstance(value, str) and os.path.isfile(folder_of(value) / os.path.expanduser(value)):
+        raise ValueError(
+            f"the model would be sent just this file's name. For its text, write {{file: {value}}}"
+        )
+    return value
+
+
+def as_typed(value: Any) -> Any:
+    """A row in a job file. `7` and `true` get their types, while `1.10` and `no` stay text."""
+    if isinstance(value, BaseModel):
+        return value.model_dump(mode="json", by_alias=True)
+    if isinstance(value, list | tuple):
+        return list(map(as_typed, value))
+    if isinstance(value, dict):
+        return {str(key): as_typed(item) for key, item in value.items()}
+    if not isinstance(value, Text):
+        return value
+    typed = as_json(value)
+    return typed if typed is None or json.dumps(typed) == value else str(value)
+
+
 def schema_or_file(value: Any) -> Any:
+    if isinstance(value, BaseModel):
+        raise ValueError(f"pass the class {type(value).__name__}, and not an instance of it")
+    if isinstance(value, type) or get_origin(value):  # such as Review, or list[Review]
+        try:
+            return TypeAdapter(value).json_schema()
+        except PydanticUserError as error:
+            raise ValueError(f"pydantic has no schema for it: {error.message}") from error
     if not isinstance(value, str | Path):
         return _unwrapped(as_json(value))
     try:
@@ -123,4 +167,5 @@ def _one_or_many(value: Any) -> Any:
 Many = Annotated[list[T], BeforeValidator(_one_or_many)]
 FilePath = Annotated[str, BeforeValidator(_path)]
 NonEmpty = Annotated[str, Field(min_length=1)]
+TemplateText = Annotated[str, BeforeValidator(template_or_file)]
 Count = Annotated[int, Field(ge=1)]

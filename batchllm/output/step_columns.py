@@ -14,7 +14,7 @@ from batchllm.pipeline.answers import ANSWER_SCHEMA
 from batchllm.pipeline.carried import common_type, converted, fits_parquet, typed
 from batchllm.pipeline.item_lists import NO_CELLS, Items, gathered
 from batchllm.pipeline.request_table import RequestTable
-from batchllm.records import ANSWER_COLUMNS, Settings
+from batchllm.records import ANSWER_COLUMNS
 from batchllm.task_kinds import TASK_KINDS
 
 Columns = dict[str, Any]
@@ -22,13 +22,13 @@ Columns = dict[str, Any]
 _MAY_COME_UNASKED = ("reasoning", "reasoning_cut", "logprobs")
 
 
-def _asked_for(settings: Settings) -> dict[str, bool]:
-    kind = settings.constraint.kind if settings.constraint else None
+def _asked_for(task: Task) -> dict[str, bool]:
+    settings = task.settings
     return {
         **{each.column: each is settings.kind for each in TASK_KINDS.values()},
         "output": True,
-        "parsed": kind == "json_schema",
-        "confidence": kind == "choices",
+        "parsed": task.step.answers_in_json,
+        "confidence": task.step.keys.has_confidence,
         "scores": settings.scores,
         "logprobs": settings.logprobs is not None,
         "reasoning": bool(settings.thinking) or '"enable_thinking": true' in settings.template_args,
@@ -43,17 +43,20 @@ class StepColumns:
         first = next(iter(tables))
         self._step, self._settings, self.is_exploded = first.step, first.settings, is_exploded
         self._tables = {task.name: table for task, table in tables.items()}
-        asked = [_asked_for(task.settings) for task in tables]
+        asked = [_asked_for(task) for task in tables]
         names = [name for name in ANSWER_COLUMNS if any(a.get(name, True) for a in asked)]
         possible = [name for name in _MAY_COME_UNASKED if name not in names]
         stored = [name for name in [*names, *possible] if name != "parsed"]
         stored += ["item"] if is_exploded else []
+        stored += ["labels"] if self._step.scores_own_choices else []
         self._answers = {model: table.answers(stored) for model, table in self._tables.items()}
         names += [name for name in possible if self._first(name) is not None]
         self._names = sorted(names, key=ANSWER_COLUMNS.index)
         self._width = self._common_width() if "embedding" in names else 0
         self.main = "parsed" if "parsed" in names else self._settings.kind.column
-        if "parsed" in names and self._settings.constraint:
+        if self._step.keys.multiple:
+            self._parsed_type = pa.list_(pa.string())
+        elif "parsed" in names and self._settings.constraint:
             self._parsed_type = parsed_type(self._settings.constraint.source, self._scan("output"))
         self._item_type = _item_type(self._scan("item")) if is_exploded else pa.null()
         self.empty = self._columns(ANSWER_SCHEMA.empty_table(), NO_CELLS)
@@ -107,6 +110,8 @@ class StepColumns:
         if name == "parsed":
             whole = pc.if_else(answers["error"].is_null(), answers["output"], None)
             return parsed_column(whole.to_pylist(), self._parsed_type)
+        if name == "scores" and self._step.scores_own_choices:
+            return _named_scores(answers["labels"], answers["scores"])
         if name == "scores" and constraint:
             lists = answers["scores"].combine_chunks()
             fields = [pc.list_element(lists, at) for at in range(len(constraint.choices))]
@@ -114,6 +119,17 @@ class StepColumns:
         if name == "embedding" and self._width:
             return answers[name].cast(pa.list_(pa.float32(), self._width))
         return answers[name].fill_null(False) if name == "reasoning_cut" else answers[name]
+
+
+def _named_scores(labels: pa.ChunkedArray, scores: pa.ChunkedArray) -> pa.Array:
+    """A list of `{choice, score}`, as one struct cannot have each row's own fields."""
+    fields = [pc.list_flatten(column).combine_chunks() for column in (labels, scores)]
+    lengths = pc.list_value_length(scores).fill_null(0).to_numpy()
+    return pa.ListArray.from_arrays(
+        np.concatenate([[0], np.cumsum(lengths)]),
+        pa.StructArray.from_arrays(fields, ["choice", "score"]),
+        mask=scores.combine_chunks().is_null(),
+    )
 
 
 def _items(texts: pa.ChunkedArray) -> pa.Array:

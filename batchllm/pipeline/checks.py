@@ -18,9 +18,13 @@ from batchllm.records import FAILED_CHECK, Answer, Extras, Row
 from batchllm.store.parquet import read_parquet
 from batchllm.texts import parse_json
 
-CHECKED_COLUMNS = ["finish_reason", "output", "reasoning", "prompt_tokens", "output_tokens"]
-CHECKED_COLUMNS += ["confidence", "scores", "logprobs", "truncated"]  # a failed row keeps these too
+_CHECKED = ["finish_reason", "output", "reasoning", "prompt_tokens", "output_tokens"]
+_CHECKED += ["confidence", "scores", "logprobs", "truncated"]  # a failed row keeps these too
 RETRY_TEMPERATURE = 0.7  # for a job at 0
+
+
+def checked_columns(task: Task) -> list[str]:
+    return [*_CHECKED, *["labels"] * task.step.scores_own_choices]
 
 
 class Checker:

@@ -5,6 +5,7 @@ import json
 import pickle
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import product
 
 import orjson
@@ -12,13 +13,14 @@ import orjson
 from batchllm.errors import RowError
 from batchllm.job import openai_lines
 from batchllm.job.conditions import Condition
+from batchllm.job.grammars import constraint_for_labels
 from batchllm.job.items import ITEM_VARIABLES
 from batchllm.job.messages import Message
 from batchllm.job.tasks import Task
 from batchllm.pipeline.messages import Asked, MessageMaker
 from batchllm.pipeline.repeats import origin_of
 from batchllm.pipeline.request_files import Kind, RequestBatch
-from batchllm.records import Answer, Extras, Image, Modelfile, Row, RowBatch
+from batchllm.records import Answer, Extras, Image, Row, RowBatch
 from batchllm.texts import is_missing
 
 # An earlier step's finish reason (None while it is pending), and its answer.
@@ -29,14 +31,9 @@ _BATCH_CHARACTERS = 8 << 20
 
 
 def constant_head(task: Task) -> str:
-    """A long instruction is hashed, stored and sorted once, not once for each row."""
-    system, prompt = task.step.system, task.step.prompt
-    if not prompt or isinstance(task.modelfile, Modelfile):
-        return ""
-    messages = [{"role": "system", "content": system.lead}] if system else []
-    if not system or system.is_constant:
-        messages.append({"role": "user", "content": prompt.lead})
-    return orjson.dumps(messages).decode().removesuffix('"}]')
+    """Instructions and examples are hashed, stored and sorted once, not once for each row."""
+    messages = MessageMaker(task).lead()
+    return orjson.dumps(messages).decode().removesuffix('"}]') if messages else ""
 
 
 class Renderer:
@@ -193,8 +190,14 @@ class Renderer:
     def _add_request(
         self, batch: RowBatch, index: int, answers: Row, asked: Asked | None = None
     ) -> None:
-        messages, spans, inline = self._messages(batch.rows[index], answers, asked)
-        settings = asked.settings if asked else None
+        row, settings, after = batch.rows[index], asked.settings if asked else None, ""
+        if choices_from := self._step.choices_from:
+            row = choices_from.decoded(row)
+            choices = choices_from.read(row, answers)
+            constraint = constraint_for_labels(list(choices), self._step.keys.multiple)
+            settings = replace(settings or self._task.settings, constraint=constraint)
+            after = self._step.after_the_prompt(choices)
+        messages, spans, inline = self._messages(row, answers, asked, after)
         images = self._images(batch, index, answers) if self._step.keys.images else ()
         for place, data, image_digest in inline:  # the writer finds them a file
             images += (Image("", image_digest, place=place),)

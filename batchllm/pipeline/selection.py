@@ -21,7 +21,7 @@ from batchllm.job.tasks import Task
 from batchllm.pipeline import repeats
 from batchllm.pipeline.answers import Answers
 from batchllm.pipeline.carried import CarriedColumns
-from batchllm.pipeline.checks import CHECKED_COLUMNS, Checker
+from batchllm.pipeline.checks import Checker, checked_columns
 from batchllm.pipeline.item_lists import gathered
 from batchllm.pipeline.pending import Chosen
 from batchllm.pipeline.rendering import Earlier, constant_head
@@ -172,10 +172,11 @@ class Selection:
         return {n: file for n in found if (file := found[n] or find(n))}
 
     def _render(self, task: Task, versions: list[str], units: list[int]) -> None:
-        upstream = {
-            other: self.table(other).answers(["finish_reason", "output"], units)
-            for other in self.job.upstream(task)
-        }
+        upstream = {}
+        for other in self.job.upstream(task):
+            columns = ["finish_reason", other.settings.kind.column]
+            columns += ["confidence"] * (f"{other.step.name}_confidence" in task.step.confidences)
+            upstream[other] = self.table(other).answers(columns, units)
         for n in units:
             unit, cell = self.units[n], self._first_rows[n] * task.samples
             with self._staging.writing_requests(unit, task, 0, versions[n]) as writer:
@@ -194,18 +195,20 @@ class Selection:
                 by_name = dict(zip(columns.column_names, columns.columns, strict=True))
                 columns = pa.table(gathered(by_name, table.items(cells)))
             for earlier, answer in zip(found, columns.to_pylist(), strict=True):
-                value = answer["output"]
+                reason, value = answer["finish_reason"], answer[task.settings.kind.column]
                 if task.step.answers_in_json:
                     is_a_list = isinstance(value, list)
                     value = list(map(parse_json, value)) if is_a_list else parse_json(value)
-                earlier[str(task.step.name)] = (answer["finish_reason"], value)
+                earlier[str(task.step.name)] = (reason, value)
+                if "confidence" in answer:
+                    earlier[f"{task.step.name}_confidence"] = (reason, answer["confidence"])
         return found
 
     def _check(
         self, task: Task, below: list[_Level], versions: list[str], units: list[int]
     ) -> None:
         table, checker = below[-1].table, Checker(task, may_quote=self.job.spec.keep is None)
-        answers = table.answers(CHECKED_COLUMNS, units)
+        answers = table.answers(checked_columns(task), units)
         files = self._files(task, below[:-1], below[-1].versions, units, with_prompts=True)
         for n, file in files.items():
             answers.take(0, table.starts[n])

@@ -46,6 +46,8 @@ SCHEMA = pa.schema(
         "scores": pa.list_(pa.float64()),
         "logprobs": pa.list_(pa.struct([*_TOKEN, ("top", pa.list_(pa.struct(_TOKEN)))])),
         "embedding": pa.list_(pa.float32()),
+        # Older parts lack these, so ask for them only under settings that fill them.
+        "labels": pa.list_(pa.string()),
     }
 )
 SMALL_PART_BYTES = 32 << 20
@@ -62,6 +64,11 @@ class LogEntry(NamedTuple):
 def _merged_from(part: Path) -> list[str]:
     """The names of the parts that it has taken in, also through earlier merges."""
     return list((pq.read_schema(part).metadata or {}).get(_SOURCES, b"").decode().split())
+
+
+def _with_all_columns(table: pa.Table) -> pa.Table:
+    both = pa.concat_tables([SCHEMA.empty_table(), table], promote_options="default")
+    return both.select(SCHEMA.names).cast(SCHEMA)
 
 
 class AnswerLog:
@@ -196,6 +203,6 @@ class AnswerLog:
 
     def _row_groups(self, parts: list[Path]) -> Iterator[pa.Table]:
         for part in parts:
-            yield from (table.cast(SCHEMA) for table in read_parquet(part, 4096))
+            yield from map(_with_all_columns, read_parquet(part, 4096))
             if not self._are_sound([part]):  # or the new part's checksum would vouch for it
                 raise ValueError(f"{part} is damaged")

@@ -5,6 +5,7 @@ import json
 from llguidance import LLMatcher, grammar_from
 
 from batchllm.job.json_grammar.closing import close_objects
+from batchllm.job.json_grammar.implied_types import add_implied_types
 from batchllm.job.json_grammar.loosening import loosen
 from batchllm.job.json_grammar.rules import Rules
 from batchllm.schemas import validator_for
@@ -28,6 +29,7 @@ def json_grammar(source: str) -> str:
 
 def _grammar(source: str, closed: bool) -> str:
     schema = json.loads(source)
+    add_implied_types(schema)
     loosen(schema)
     if closed:
         close_objects(schema)

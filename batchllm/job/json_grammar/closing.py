@@ -3,9 +3,7 @@
 JSON Schema would allow any other key, and a model then invents keys until `max_tokens`.
 """
 
-from typing import Any
-
-from batchllm.schemas import Schema, referred_to, walk
+from batchllm.schemas import Schema, parts_of, referred_to, walk
 
 _ABOUT_OTHER_KEYS = ("additionalProperties", "patternProperties", "propertyNames")
 
@@ -15,12 +13,12 @@ def close_objects(root: Schema) -> None:
     nodes = list(walk(root))
     # An object that is put together from parts is closed as a whole, and its parts stay open.
     wholes = {id(node) for node in nodes if _is_composite(node, root)}
-    parts = {id(part) for node in nodes if id(node) in wholes for part in _parts(node, root)[1:]}
+    parts = {id(part) for node in nodes if id(node) in wholes for part in parts_of(node, root)[1:]}
     closed = []
     for node in nodes:
         uses_a_part = id(referred_to(node, root)) in parts
         if id(node) not in parts and (node.get("properties") or id(node) in wholes or uses_a_part):
-            closed.append((node, _only_keys(_parts(node, root))))
+            closed.append((node, _only_keys(parts_of(node, root))))
     for node, keys in closed:
         if keys:
             node["properties"] = {key: node.get("properties", {}).get(key, True) for key in keys}
@@ -32,27 +30,9 @@ def _is_composite(node: Schema, root: Schema) -> bool:
     places = [[referred_to(node, root)], node.get("anyOf", []), node.get("oneOf", [])]
     places += ([member] for member in node.get("allOf", []))
     with_keys = sum(
-        any(_keys(part) for member in place for part in _parts(member, root)) for place in places
+        any(_keys(part) for member in place for part in parts_of(member, root)) for place in places
     )
     return with_keys + bool(_keys(node)) > 1
-
-
-def _parts(node: Any, root: Schema) -> list[Schema]:
-    """The node, and every other schema that describes the same value."""
-    found: dict[int, Schema] = {}
-
-    def visit(part: Any) -> None:
-        if isinstance(part, dict) and id(part) not in found:
-            found[id(part)] = part
-            others = [referred_to(part, root), part.get("then"), part.get("else")]
-            others += (
-                member for key in ("allOf", "anyOf", "oneOf") for member in part.get(key, [])
-            )
-            for other in [*others, *part.get("dependentSchemas", {}).values()]:
-                visit(other)
-
-    visit(node)
-    return list(found.values())
 
 
 def _keys(node: Schema) -> list[str]:
