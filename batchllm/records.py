@@ -107,6 +107,7 @@ class Settings:
     truncate: bool = False
     thinking: bool | None = None  # None leaves it to the chat template
     thinking_budget: int | None = None
+    pooling: str | None = None  # None leaves it to the model's file
     # Only an OpenAI line sets these three.
     reasoning_effort: str | None = None
     logit_bias: tuple[tuple[int, float], ...] = ()  # by token
@@ -133,7 +134,7 @@ class Settings:
         values: dict[str, Any] = {}
         names = ("task", "raw", "chat_template", "template_args", "stop", "scores", "logprobs")
         from_lines = ("reasoning_effort", "logit_bias", "dimensions")
-        for name in (*names, "thinking", "thinking_budget", *from_lines):
+        for name in (*names, "thinking", "thinking_budget", "pooling", *from_lines):
             if getattr(self, name) != getattr(Settings, name):
                 values[name] = getattr(self, name)
         for name, value in vars(self.sampling).items():
@@ -209,6 +210,7 @@ class Answer:
     labels: list[str] | None = None  # what the scores are of, where each row has its own choices
     logprobs: list[dict[str, Any]] | None = None
     embedding: Any = None
+    score: float | None = None
     doubt: Doubt | None = None  # never stored
 
     def fail(self, cause: str, message: str) -> Answer:
@@ -219,8 +221,8 @@ class Answer:
 # The result columns that come from an answer, in their order.
 ANSWER_COLUMNS = (
     *("output", "parsed", "confidence", "scores", "logprobs", "reasoning", "reasoning_cut"),
-    *("embedding", "truncated", "finish_reason", "error", "prompt_tokens", "cached_tokens"),
-    *("output_tokens", "finished_at"),
+    *("embedding", "score", "truncated", "finish_reason", "error", "prompt_tokens"),
+    *("cached_tokens", "output_tokens", "finished_at"),
 )
 # Failures that other `resources` may cure.
 RESOURCE_CAUSES = ("out of memory", "crash", "not a number")

@@ -6,20 +6,23 @@ A new kind needs a line here, a `Work` in the engine, and its column in the answ
 from dataclasses import dataclass
 from typing import Literal
 
-TaskName = Literal["generate", "embed"]
+TaskName = Literal["generate", "embed", "rerank"]
 
 
 @dataclass(frozen=True)
 class TaskKind:
     column: str  # the result column with its answer
     endpoints: tuple[str, ...]  # in OpenAI's batch files
-    # Or else the model takes one plain text in one piece, and gives one pooled output.
+    # Or else the model takes plain text in one piece, and gives one pooled output.
     writes_text: bool
+    gives_vectors: bool = False  # which no template can read
+    takes_a_query: bool = False  # beside the prompt
 
 
 TASK_KINDS: dict[TaskName, TaskKind] = {
     "generate": TaskKind("output", ("chat/completions", "completions", "responses"), True),
-    "embed": TaskKind("embedding", ("embeddings",), writes_text=False),
+    "embed": TaskKind("embedding", ("embeddings",), writes_text=False, gives_vectors=True),
+    "rerank": TaskKind("score", (), writes_text=False, takes_a_query=True),
 }
 
 

@@ -133,7 +133,8 @@ def trial_lines(trial: Trial) -> Iterator[str]:
             prefix = f"{step}_" if step else ""
             messages, doubt = asked.get(step, ([], None))
             yield from (entry(prefix + m["role"], m["content"]) for m in messages)
-            for name in ("reasoning", "" if step else "output", "embedding", "confidence", "error"):
+            answers = ("",) if step else ("output", "embedding", "score")
+            for name in ("reasoning", *answers, "confidence", "error"):
                 column = prefix + name if name else str(step)
                 if row.get(column) is not None:
                     yield entry("answer" if name == "output" else column, row[column])

@@ -14,16 +14,16 @@ from batchllm.engine.labelling import WANTED_TOKENS, Labelling, margin_for
 from batchllm.engine.labels import LabelTree
 from batchllm.engine.llama.model import Model
 from batchllm.engine.llama.vision import Projector
+from batchllm.engine.pairs import PairEncoder
 from batchllm.engine.prompts import Prompt, PromptEncoder
 from batchllm.engine.replies.format import Phase
 from batchllm.engine.room import Room, room_for
 from batchllm.engine.scheduler import Limits
-from batchllm.engine.work import Embedding, Work
+from batchllm.engine.work import Embedding, Scoring, Work
 from batchllm.errors import ModelError, RowError
 from batchllm.records import Answer, Constraint, Request, Settings
 from batchllm.sizing import Thinking
 
-_POOLED_WORK = {"embed": Embedding}
 _EXPLANATIONS = 20  # more would spoil the estimate of `try`
 
 
@@ -68,7 +68,8 @@ class Intake:
         key = (settings.task, settings.raw, settings.chat_template, settings.template_args)
         thinking = (settings.thinking, settings.reasoning_effort)
         if (key, thinking) not in self._encoders:
-            self._encoders[key, thinking] = PromptEncoder(self._model, settings, self._today)
+            encoder = PairEncoder if settings.kind.takes_a_query else PromptEncoder
+            self._encoders[key, thinking] = encoder(self._model, settings, self._today)
         return self._encoders[key, thinking]
 
     def _settings_of(self, request: Request) -> Settings:
@@ -184,7 +185,9 @@ class Intake:
         answer.cached_tokens = len(prompt.tokens)
         if not settings.kind.writes_text:
             self._check_fit(prompt, 0)
-            return _POOLED_WORK[settings.task](request, answer, prompt, settings)
+            if settings.kind.gives_vectors:
+                return Embedding(request, answer, prompt, settings)
+            return Scoring(request, answer, prompt, self._model.scores_with_a_sigmoid)
         room = self._room(settings, prompt)
         self._check_fit(prompt, room.expected)
         room = room.within(self._limits.cells - len(prompt.tokens))

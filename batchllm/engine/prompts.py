@@ -39,7 +39,10 @@ class Prompt:
 
 
 class PromptEncoder:
-    def __init__(self, model: Model, settings: Settings, today: datetime) -> None:
+    def __init__(
+        self, model: Model, settings: Settings, today: datetime, written: str = ""
+    ) -> None:
+        """`written` is any other template that the text goes into."""
         self._vocabulary = vocabulary = model.vocabulary
         self._embed = not settings.kind.writes_text
         plain = settings.raw or self._embed
@@ -48,7 +51,7 @@ class PromptEncoder:
         markers = form.opening + form.closing + form.direct + form.ending
         # The most tokens that a turn's markers and the space around them take.
         self.marker_tokens = len(vocabulary.tokenize(markers, control=True)) + 4 if markers else 0
-        written = self.template.source + self.template.sample if self.template else ""
+        written += self.template.source + self.template.sample if self.template else ""
         self._controls = vocabulary.control_tokens | {
             text: token
             for text, token in vocabulary.added_tokens.items()

@@ -1,5 +1,6 @@
 """A request being answered: it has a sequence, reads its outputs, and fills in an Answer."""
 
+import math
 from abc import ABC, abstractmethod
 
 import numpy as np
@@ -41,4 +42,15 @@ class Embedding(Work):
     def read(self, output: Floats) -> None:
         output = output[: self._dimensions]
         self.answer.embedding = output / (np.sqrt(output @ output) or np.float32(1))
+        self.done = True
+
+
+class Scoring(Work):
+    def __init__(self, request: Request, answer: Answer, prompt: Prompt, sigmoid: bool) -> None:
+        super().__init__(request, answer, prompt)
+        self._sigmoid = sigmoid
+
+    def read(self, output: Floats) -> None:
+        score = float(output[0])
+        self.answer.score = math.exp(-np.logaddexp(0, -score)) if self._sigmoid else score
         self.done = True

@@ -28,7 +28,7 @@ def check_columns(
     for index, step in enumerate(steps):
         at: Location = ("steps", index) if step.name else ()
         parts = [("each", step.each), ("system", step.system), ("prompt", step.prompt)]
-        parts += [("choices_from", step.choices_from)]
+        parts += [("query", step.query), ("choices_from", step.choices_from)]
         for key, part in [*parts, *(("when", c) for c in step.conditions), ("check", step.check)]:
             given = {*step.reads, *step.confidences}
             given |= set(ITEM_VARIABLES if step.keys.each and key != "each" else ())

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from batchllm.job.grammars import KINDS
-from batchllm.job.spec import PromptKeys
+from batchllm.job.spec import PromptKeys, StepSpec
 
 
 def conflicts(keys: PromptKeys, own: PromptKeys) -> Iterable[tuple[str, str]]:
@@ -17,10 +17,15 @@ def conflicts(keys: PromptKeys, own: PromptKeys) -> Iterable[tuple[str, str]]:
         yield "scores", "needs `choices`."
     if keys.scores and own.logprobs is not None:
         yield "logprobs", "cannot be combined with `scores`, which generates no tokens."
+    if keys.kind.takes_a_query and not keys.query:
+        yield "task", "needs a `query`, as in `query: '{{ question }}'`. `prompt` is the document."
+    if own.query and not keys.kind.takes_a_query and isinstance(own, StepSpec):
+        yield "query", "needs `task: rerank`."
+    plain = "`raw`" if keys.kind.writes_text else f"`task: {keys.task}`"
     if own.system and not keys.is_a_chat:
-        yield "system", "is not used with `raw` or `task: embed`. Put the text in `prompt`."
+        yield "system", f"is not used with {plain}. Put the text in `prompt`."
     if own.thinking and not keys.is_a_chat:
-        yield "thinking", "needs a chat template, which `raw` and `task: embed` do without."
+        yield "thinking", f"needs a chat template, which {plain} does without."
     if own.attempts > 1 and not keys.check and not getattr(own, "steps", None):
         yield "attempts", "needs a `check`, which says when to try again."
     if own.attempts > 1 and keys.scores:

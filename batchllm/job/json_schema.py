@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from batchllm.job.spec import Spec
+from batchllm.job.spec import TEMPLATE_KEYS, Spec
 
 _TEXT = {"type": "string"}
 _SCALAR = {"type": ["string", "number", "boolean"]}
@@ -10,9 +10,7 @@ _SHORT_FORMS = ("#/$defs/ModelSpec", "#/$defs/InputSpec")
 _ALSO_TEXT = ("json_schema", "memory")
 _FILE = {"type": "object", "properties": {"file": _TEXT}, "required": ["file"]}
 _OTHER_FORMS = {
-    "system": _FILE,
-    "prompt": _FILE,
-    "examples": _FILE,
+    **dict.fromkeys((*TEMPLATE_KEYS, "examples"), _FILE),
     "choices": {"type": "object", "additionalProperties": {"type": [*_SCALAR["type"], "null"]}},
 }
 

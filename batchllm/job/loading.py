@@ -66,6 +66,8 @@ def load_job(
     else:
         columns, found = [], []
     tasks = _tasks(spec, steps, mistakes)
+    if spec.query and not any(step.keys.kind.takes_a_query for step in steps):
+        mistakes.add(("query",), "needs `task: rerank`.")
     if check_models:
         _check_local_models(spec, {task.name for task in tasks}, mistakes)
     mistakes.raise_any()
@@ -91,7 +93,8 @@ def _steps(spec: Spec, mistakes: Mistakes) -> list[Step]:
 def _clash(first: str, second: str) -> bool:
     """Whether two steps would want the same result column."""
     short, long = sorted((first.lower(), second.lower()), key=len)
-    return short == long or long in (f"{short}_{column}" for column in ANSWER_COLUMNS)
+    suffixes = set(ANSWER_COLUMNS) - {"score"}  # a score is in the step's own column
+    return short == long or long in (f"{short}_{suffix}" for suffix in suffixes)
 
 
 def _step(
@@ -120,6 +123,7 @@ def _step(
         return (*at, key) if key in given else (key,)
 
     system = parsed(Template, keys.system, location("system"))
+    query = parsed(Template, keys.query, location("query")) if keys.kind.takes_a_query else None
     each = parsed(Each, keys.each, location("each"))
     check = parsed(partial(Condition, key="check"), keys.check, location("check"))
     prompt = parsed(Template, keys.prompt or (keys.each and "{{ item }}"), location("prompt"))
@@ -127,7 +131,7 @@ def _step(
         prompt = Template("{{ row }}")  # stands in, so that no check asks for a `prompt` column
     choices_from = ChoicesFrom(keys.choices_from) if keys.choices_from else None
     whens = [(spec.when, ("when",)), (own.when if own else None, (*at, "when"))]
-    shown = {name for part in (system, prompt) if part for name in part.variables}
+    shown = {name for part in (system, query, prompt) if part for name in part.variables}
     labels = {step.name: step.keys.choices for step in earlier if step.keys.choices}
     sets = {step.name for step in earlier if step.keys.multiple}
     shown |= set() if prompt else {"prompt"}
@@ -142,7 +146,7 @@ def _step(
     for key, message in conflicts(keys, own or spec):
         mistakes.add(location(key), message)
 
-    parts = [part for part in (system, prompt, each, choices_from, *conditions) if part]
+    parts = [part for part in (system, query, prompt, each, choices_from, *conditions) if part]
     names = {name for part in parts for name in part.names}
     prompt_reads = [step for step in earlier if names & _variables_of(step)]
     parts += [check] if check else []
@@ -150,7 +154,7 @@ def _step(
     reads = [step for step in earlier if names & _variables_of(step)]
     from_steps = {name for step in reads for name in names & _variables_of(step)}
     for step in reads:
-        if not step.keys.kind.writes_text:
+        if step.keys.kind.gives_vectors:
             mistakes.add(at, f"'{step.name}' is an embedding, which a template cannot read.")
         known = (step.keys.json_schema or {}).get("properties")
         for name, field in (pair for part in parts for pair in part.fields):
@@ -161,7 +165,10 @@ def _step(
     for message in _check_mistakes(check, keys) if check else ():
         mistakes.add(location("check"), message)
     columns = [
-        name for part in (each, system, prompt, choices_from) if part for name in part.variables
+        name
+        for part in (each, system, query, prompt, choices_from)
+        if part
+        for name in part.variables
     ]
     columns += [*OWN_PROMPT_COLUMNS * (not prompt), *keys.images]
     columns += (name for step in prompt_reads for name in step.columns)
@@ -178,6 +185,7 @@ def _step(
         prompt_reads=tuple(str(step.name) for step in prompt_reads),
         columns=tuple(dict.fromkeys(name for name in columns if name not in from_steps)),
         wave=max((step.wave + 1 for step in reads), default=0),
+        query=query,
         choices_from=choices_from,
         confidences=tuple(sorted(from_steps - {step.name for step in reads})),
     )

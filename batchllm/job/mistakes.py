@@ -106,7 +106,7 @@ def _wording(error: Any) -> str:
         return "this key is required."
     if kind == "model_type":
         return "expected `key: value` lines here."
-    if kind == "string_type" and isinstance(value, dict) and location[-1] in ("system", "prompt"):
+    if kind == "string_type" and isinstance(value, dict) and location[-1] in spec.TEMPLATE_KEYS:
         return "expected text, or {file: PATH}. Put text in quotes if it starts with a bracket."
     if kind == "string_type" and isinstance(value, dict) and location[-2:-1] == ("choices",):
         return "expected a label. For definitions, write `label: text` lines with no dashes."

@@ -43,6 +43,8 @@ from batchllm.job.yaml_source import Text, as_json
 from batchllm.sizing import MAX_SLOTS
 from batchllm.task_kinds import TASK_KINDS, TaskKind, TaskName
 
+TEMPLATE_KEYS = ("system", "prompt", "query")
+
 
 class Section(BaseModel):
     model_config = ConfigDict(
@@ -114,6 +116,10 @@ class ModelSpec(SamplingKeys):
     """A Jinja template, or a file with one, in place of the model's own."""
     template_args: Annotated[dict[str, Any], BeforeValidator(lambda v: as_json(v, True))] = {}
     """Variables for the chat template, such as `reasoning_effort`."""
+    pooling: (
+        Annotated[Literal["mean", "cls", "last"], BeforeValidator(lambda v: str(v).lower())] | None
+    ) = None
+    """For `task: embed`: how the tokens' vectors become one. Default: as the model's file says."""
     samples: int | None = Field(default=None, ge=1, le=10_000)
     """This model's answers for each row, in place of the job's `samples`."""
 
@@ -234,7 +240,9 @@ class PromptKeys(SamplingKeys):
     logprobs: int | None = Field(default=None, ge=0, le=100)
     """Give each output token's log probability, and this many alternatives."""
     task: TaskName = "generate"
-    """`embed` writes a normalised vector to `embedding`."""
+    """`embed` writes a normalised vector to `embedding`, and `rerank` a number to `score`."""
+    query: Annotated[TemplateText, Field(min_length=1)] | None = None
+    """For `task: rerank`: what `prompt` is scored against, in the same forms."""
     definitions: SkipJsonSchema[dict[str, str] | None] = None  # if `choices` was a mapping
     # The paths behind `{file: PATH}` and `examples`, by their key.
     read_from: SkipJsonSchema[dict[str, OwnFile]] = Field(default={}, exclude=True)
@@ -244,7 +252,7 @@ class PromptKeys(SamplingKeys):
     def _unfold(cls, value: Any) -> Any:
         if not isinstance(value, dict):
             return value
-        paths = {key: named_file(value.get(key)) for key in ("system", "prompt")}
+        paths = {key: named_file(value.get(key)) for key in TEMPLATE_KEYS}
         value = {**value, "read_from": {k: OwnFile(path) for k, path in paths.items() if path}}
         if isinstance(choices := value.get("choices"), dict):
             texts = {label: as_typed(text) for label, text in choices.items()}

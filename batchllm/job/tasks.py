@@ -38,13 +38,15 @@ class Step:
     prompt_reads: tuple[str, ...]  # without those that only its check reads
     columns: tuple[str, ...]  # the input columns that shape its prompt, through those steps too
     wave: int  # steps of one wave do not depend on each other
+    query: Template | None = None
     choices_from: ChoicesFrom | None = None
     confidences: tuple[str, ...] = ()  # of earlier steps, as it reads them: NAME_confidence
     examples: tuple[Turn, ...] = ()
 
     @property
     def reads_whole_rows(self) -> bool:
-        return any(part and part.reads_whole_row for part in (self.system, self.prompt, self.each))
+        parts = (self.system, self.query, self.prompt, self.each)
+        return any(part and part.reads_whole_row for part in parts)
 
     @property
     def answers_in_json(self) -> bool:
@@ -156,6 +158,7 @@ def settings_for(step: Step, model: ModelSpec, layers: Iterable[SamplingKeys]) -
         scores=step.keys.scores,
         logprobs=step.keys.logprobs,
         truncate=step.keys.truncate,
+        pooling=model.pooling if step.keys.kind.gives_vectors else None,
     )
     for layer in layers:
         settings = with_sampling(settings, layer)

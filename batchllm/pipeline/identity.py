@@ -21,7 +21,7 @@ from batchllm.workers.child import NO_GPUS, Child
 log = logging.getLogger("batchllm")
 _FILES = {"weights": "path", "mmproj": "mmproj", "lora": "lora"}
 _PROMPT_KEYS = ("system", "prompt", "each", "check", "when", "images", "truncate")
-_CODEBOOK_KEYS = ("definitions", "examples", "choices_from")
+_DIGESTED_KEYS = ("definitions", "examples", "choices_from", "query")  # noted only where set
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ def identify(
 def description(task: Task, identity: Identity, kv_type: str) -> dict[str, Any]:
     """All that can make a task's answers stale, as the manifest keeps it."""
     more = {name: getattr(task.step.keys, name) for name in _PROMPT_KEYS}
-    more |= {n: digest_of(value) for n in _CODEBOOK_KEYS if (value := getattr(task.step.keys, n))}
+    more |= {n: digest_of(value) for n in _DIGESTED_KEYS if (value := getattr(task.step.keys, n))}
     more |= {"max_tokens": task.settings.max_tokens, "samples": task.samples}
     more |= {"kv_type": kv_type} if kv_type in LOSSY_CACHES else {}
     if identity.projector and "mmproj" not in identity.shaping:
@@ -122,7 +122,7 @@ def description(task: Task, identity: Identity, kv_type: str) -> dict[str, Any]:
 
 def recorded_setup(described: dict[str, Any]) -> str:
     """The setup of a task that the manifest describes."""
-    others = [*_PROMPT_KEYS, *_CODEBOOK_KEYS]
+    others = [*_PROMPT_KEYS, *_DIGESTED_KEYS]
     others += ["max_tokens", "samples", "modelfile", "kv_type", "projector"]
     return Identity(None, {n: value for n, value in described.items() if n not in others}).setup
 

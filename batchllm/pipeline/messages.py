@@ -39,6 +39,9 @@ class _Part(NamedTuple):
 class MessageMaker:
     def __init__(self, task: Task) -> None:
         self._task, self._step = task, task.step
+        # A reranker has its query where a chat has its system message.
+        self._first = task.step.query or task.step.system
+        self._first_role = "query" if task.step.query else "system"
         modelfile = task.modelfile if isinstance(task.modelfile, Modelfile) else None
         self._default_system = modelfile.system if modelfile else ""
         self._definitions = task.step.definitions
@@ -47,7 +50,7 @@ class MessageMaker:
             _Part({"role": role, "content": text}, [(start, end, False) for start, end in marked])
             for role, text, marked in task.step.examples
         )
-        templates = [template for template in (task.step.system, task.step.prompt) if template]
+        templates = [template for template in (self._first, task.step.prompt) if template]
         instructions = [
             text for template in templates for text in (*template.literals, *template.constants)
         ]
@@ -57,13 +60,13 @@ class MessageMaker:
 
     def lead(self) -> list[Message]:
         """What every row's messages start with. The last one's text may go on."""
-        system, prompt = self._step.system, self._step.prompt
+        system, prompt = self._first, self._step.prompt
         if not prompt:
             return []
         if system and not system.is_constant:
             before = f"{self._definitions}\n\n" if self._definitions else ""
-            return [{"role": "system", "content": before + system.lead}]
-        parts = [_Part({"role": "system", "content": system.lead}, [])] if system else []
+            return [{"role": self._first_role, "content": before + system.lead}]
+        parts = [_Part({"role": self._first_role, "content": system.lead}, [])] if system else []
         parts.append(_Part({"role": "user", "content": prompt.lead}, []))
         return [part.message for part in self._with_opening(parts, self._task.settings.raw)]
 
@@ -71,12 +74,14 @@ class MessageMaker:
         self, row: Row, answers: Row, asked: Asked | None, after: str = ""
     ) -> tuple[list[Message], tuple[Span, ...] | None, tuple[InlineImage, ...]]:
         """`after` follows the last question."""
-        system, prompt = self._step.system, self._step.prompt
+        system, prompt = self._first, self._step.prompt
         own: list[Message] = []
         images: tuple[InlineImage, ...] = ()
         is_raw = (asked.settings if asked else self._task.settings).raw
         if not prompt:
-            if asked:
+            if self._step.query:
+                prompt = OWN_PROMPT
+            elif asked:
                 own, images = asked.chat
                 system = None if is_raw else system
             elif column := chat_column(row):
@@ -92,7 +97,7 @@ class MessageMaker:
 
         marks = self._marks_rows or is_raw
         parts: list[_Part] = []
-        for role, template in (("system", system), ("user", prompt)):
+        for role, template in ((self._first_role, system), ("user", prompt)):
             if template and marks:
                 content, marked = template.render_marked(row, answers)
                 stretches = [(start, end, True) for start, end in marked]

@@ -98,7 +98,7 @@ class Renderer:
         for condition in self._row_conditions:
             if not condition.holds(row, answers):
                 return self._skip()
-        if not self._step.prompt and openai_lines.is_line(row):
+        if not (self._step.prompt or self._step.query) and openai_lines.is_line(row):
             return self._add_line(batch, index, answers)
         if not self._step.each:
             return self._add_request(batch, index, answers)

@@ -182,7 +182,7 @@ def _with_prompts(
             number, sample = divmod(int(cells[position]), task.samples)
             index = int(items.indexes[position])
             key = (number, task.name, sample, index if results.has_items and index >= 0 else None)
-            messages = json.loads(request.messages)[0 if task.settings.kind.writes_text else -1 :]
+            messages = json.loads(request.messages)[-1 if task.settings.kind.gives_vectors else 0 :]
             asked = Asked(messages, doubts.get(request.key))
             entries.setdefault(key, {}).setdefault(task.step.name, asked)
     shown, prompts = [], []

@@ -50,7 +50,7 @@ def groups_of(workspace: Workspace) -> list[TaskGroup]:
         files = workspace.identities[task].files
         # Steps with and without images can share workers, so the projector is left out here.
         key = (task.step.wave, task.name, files and replace(files, mmproj=None), task.settings.task)
-        gathered.setdefault((*key, task.model.mmproj), []).append(task)
+        gathered.setdefault((*key, task.model.mmproj, task.settings.pooling), []).append(task)
     groups = []
     today = datetime.fromisoformat(workspace.manifest.created)
     for tasks in gathered.values():

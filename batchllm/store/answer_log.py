@@ -48,6 +48,7 @@ SCHEMA = pa.schema(
         "embedding": pa.list_(pa.float32()),
         # Older parts lack these, so ask for them only under settings that fill them.
         "labels": pa.list_(pa.string()),
+        "score": pa.float64(),
     }
 )
 SMALL_PART_BYTES = 32 << 20

@@ -47,7 +47,8 @@ def load_engines(
         )
     adapter = model.load_lora(files.lora) if files.lora else None
     contexts = [
-        Context(model, plan, assignment.embeds, projector, takeover) for _ in range(plan.contexts)
+        Context(model, plan, assignment.embeds, projector, takeover, assignment.pooling)
+        for _ in range(plan.contexts)
     ]
     for context in contexts:
         if adapter:

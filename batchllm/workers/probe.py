@@ -8,6 +8,7 @@ from pathlib import Path
 from batchllm.engine.intake import Intake
 from batchllm.engine.llama.measure import measure, unallocated, with_matrices
 from batchllm.engine.llama.ollama_blobs import refuse_if_patched
+from batchllm.engine.llama.pooling import check_reranker
 from batchllm.engine.llama.vision import Projector
 from batchllm.engine.scheduler import Limits
 from batchllm.engine.shape import estimate_shape
@@ -26,7 +27,9 @@ def inspect(
     refuse_if_patched(files.path)
     with closing(unallocated(files.path, gpu)) as model:
         parts = [str(part) for part in checked_parts(Path(files.path))]
-        needs = measure(model, parts, assignment.embeds, kv_type)
+        if assignment.pooling == "rank":
+            check_reranker(model, parts)
+        needs = measure(model, parts, assignment.embeds, kv_type, assignment.pooling)
         needs = with_matrices(needs, [*parts, files.mmproj] if files.mmproj else parts)
         projector = files.mmproj and Projector(files.mmproj, model, 1, 512, on_gpu=False)
         limits = Limits(1, model.context_tokens, model.context_tokens)

@@ -21,6 +21,10 @@ class Assignment:
     def embeds(self) -> bool:
         return not self.steps[0].kind.writes_text
 
+    @property
+    def pooling(self) -> str | None:
+        return "rank" if self.steps[0].kind.takes_a_query else self.steps[0].pooling
+
 
 class Call(NamedTuple):
     function: str  # by name, because the parent cannot import it

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from batchllm.engine.llama import library
 from batchllm.engine.llama.model import Model, load_failure
+from batchllm.engine.llama.pooling import POOLING_TYPES, check_embedder
 from batchllm.engine.llama.takeover import Takeover
 from batchllm.engine.llama.vision import Picture, Projector
 from batchllm.engine.sequence import Run, Sequence
@@ -19,11 +20,6 @@ from batchllm.sizing import WorkerPlan
 
 Floats = NDArray[np.float32]
 _NO_KV_SLOT = 1
-_POOLING_OF_TEXTS = (
-    llama_cpp.LLAMA_POOLING_TYPE_MEAN,
-    llama_cpp.LLAMA_POOLING_TYPE_CLS,
-    llama_cpp.LLAMA_POOLING_TYPE_LAST,
-)
 
 
 class CacheFullError(Exception):
@@ -38,6 +34,7 @@ class Context:
         embed: bool = False,
         projector: Projector | None = None,
         takeover: Takeover | None = None,
+        pooling: str | None = None,
     ) -> None:
         params = llama_cpp.llama_context_default_params()
         params.n_ctx = max(plan.kv_tokens, embed * (plan.batch_tokens + plan.slots))
@@ -50,7 +47,7 @@ class Context:
         threads = plan.threads if "CPU" in model.layer_devices() or plan.experts_in_ram else 1
         params.n_threads = params.n_threads_batch = threads
         params.type_k = params.type_v = getattr(llama_cpp, f"GGML_TYPE_{plan.kv_type.upper()}")
-        params.embeddings = embed
+        params.embeddings, params.pooling_type = embed, POOLING_TYPES[pooling]
         params.kv_unified = True  # sequences can share cells only in a unified cache
         params.swa_full = plan.max_shared is None
         params.no_perf = True
@@ -61,9 +58,9 @@ class Context:
         if not self.handle:
             raise load_failure(f"{model.path} with kv_type {plan.kv_type}", self.log)
         self._model, self._embed, self._projector = model, embed, projector
-        self._takeover = takeover
+        self._takeover, self._pooled_width = takeover, model.pooled_width(pooling)
         self._memory = llama_cpp.llama_get_memory(self.handle)
-        self._check_task()
+        self._check_task(pooling)
 
         self._tokens, self._positions = np.zeros((2, plan.batch_tokens), np.int32)
         self._wanted = np.zeros(plan.batch_tokens, np.int8)
@@ -81,18 +78,15 @@ class Context:
         for name, array in arrays.items():
             setattr(self._batch, name, array.ctypes.data_as(type(getattr(self._batch, name))))
 
-    def _check_task(self) -> None:
+    def _check_task(self, pooling: str | None) -> None:
         path = self._model.path
-        if self._embed and llama_cpp.llama_pooling_type(self.handle) not in _POOLING_OF_TEXTS:
-            raise ModelError(
-                f"{path} is not an embedding model: it has no pooling. For `task: embed`, use "
-                "one such as hf:sentence-transformers/all-MiniLM-L6-v2."
-            )
+        if self._embed and not pooling:
+            check_embedder(self._model, llama_cpp.llama_pooling_type(self.handle))
         generates = self._memory and not llama_cpp.llama_model_has_encoder(self._model.handle)
         if not self._embed and not generates:
             raise ModelError(
                 f"{path} is not a decoder-only model, so it cannot generate text here. "
-                "If it is an embedding model, set `task: embed`."
+                "If it is an embedding model, set `task: embed`, or for a reranker `task: rerank`."
             )
 
     def set_lora(self, adapter: Any) -> None:
@@ -165,7 +159,7 @@ class Context:
 
     def _embedding(self, slot: int) -> Floats:
         pointer: Any = llama_cpp.llama_get_embeddings_seq(self.handle, slot)
-        return np.ctypeslib.as_array(pointer, (self._model.embedding_width,))
+        return np.ctypeslib.as_array(pointer, (self._pooled_width,))
 
     def close(self) -> None:
         llama_cpp.llama_free(self.handle)

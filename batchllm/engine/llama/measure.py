@@ -41,10 +41,12 @@ def unallocated(path: str, gpu: str | None) -> Model:
     )
 
 
-def measure(model: Model, parts: list[str], embed: bool, kv_type: str) -> ModelNeeds:
+def measure(
+    model: Model, parts: list[str], embed: bool, kv_type: str, pooling: str | None = None
+) -> ModelNeeds:
     def context_log(cells: int, slots: int) -> list[str]:
         plan = WorkerPlan(1, slots, cells, _BATCH, kv_type)
-        with closing(Context(model, plan, embed)) as context:
+        with closing(Context(model, plan, embed, pooling=pooling)) as context:
             return context.log
 
     def cache(log: Iterable[str]) -> int:
@@ -97,7 +99,7 @@ def measure(model: Model, parts: list[str], embed: bool, kv_type: str) -> ModelN
         architecture=model.architecture,
         experts=_by_layer(experts, count, embed)[0] if experts else (),
         output_per_slot=4 * (model.embedding_width if embed else model.vocabulary.size),
-        embedding_width=model.embedding_width if embed else 0,
+        embedding_width=model.pooled_width(pooling) if embed else 0,
         process=private_memory(),  # a worker has the same imports and vocabulary
         repacked=_repacked(model, file_size),
     )

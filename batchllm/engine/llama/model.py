@@ -92,9 +92,32 @@ class Model:
 
     @property
     def architecture(self) -> str:
-        name = ctypes.create_string_buffer(64)
-        llama_cpp.llama_model_meta_val_str(self.handle, b"general.architecture", name, len(name))
-        return name.value.decode()
+        return self.metadata("general.architecture")
+
+    def metadata(self, key: str) -> str:
+        """A short value, which is empty if the file lacks it."""
+        value = ctypes.create_string_buffer(64)
+        llama_cpp.llama_model_meta_val_str(self.handle, key.encode(), value, len(value))
+        return value.value.decode()
+
+    def pooled_width(self, pooling: str | None) -> int:
+        """A reranker's first output is its score."""
+        return 1 if pooling == "rank" else self.embedding_width
+
+    @property
+    def rerank_template(self) -> str:
+        template = llama_cpp.llama_model_chat_template(self.handle, b"rerank")
+        return template.decode(errors="replace") if template else ""
+
+    @property
+    def second_text_offset(self) -> int:
+        """llama.cpp has no token types, so a converted BERT has other ids for its second text."""
+        return int(self.metadata("batchllm.second_text_offset") or 0)
+
+    @cached_property
+    def scores_with_a_sigmoid(self) -> bool:
+        """As sentence-transformers has it for the original. llama.cpp gives the logit."""
+        return self.metadata("batchllm.score_activation") == "sigmoid"
 
     @property
     def window(self) -> int:

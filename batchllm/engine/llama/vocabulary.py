@@ -100,6 +100,13 @@ class Vocabulary:
         return framed[:start], framed[start + len(plain) :]
 
     @cached_property
+    def pair_separator(self) -> list[int]:
+        """RoBERTa has a second end token between two texts, and BERT has none."""
+        ends = llama_cpp.llama_vocab_get_add_eos(self._handle)
+        separates = llama_cpp.llama_vocab_get_add_sep(self._handle)
+        return [llama_cpp.llama_vocab_sep(self._handle)] if ends and separates else []
+
+    @cached_property
     def word_enders(self) -> NDArray[np.float32]:
         """For each token, 1 if it starts with a space or punctuation, or ends the turn."""
         enders = np.array([ends_a_word(self.piece(t)) for t in range(self.size)], np.float32)
