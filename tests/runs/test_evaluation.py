@@ -14,6 +14,7 @@ from sklearn import metrics
 from sklearn.preprocessing import MultiLabelBinarizer
 from tiny_models import random_model
 
+import batchllm
 from batchllm import UnusableError
 from batchllm.cli.evaluation_view import evaluation_lines
 from batchllm.job.loading import load_job
@@ -258,3 +259,20 @@ def test_intervals_and_tests_resample_whole_rows():
 )
 def test_a_cell_means_the_closest_choice(cell, choices, meant):
     assert cells.Choices((choice, choice) for choice in choices).meant_by(cell) == meant
+
+
+def test_a_codebook_s_sets_and_a_row_s_own_choices(project):
+    options = {"label": ["A", "B"], "text": ["Paris", "Rome"]}
+    rows = [{"q": f"{n}?", "options": options, "key": ["A", "Rome"][n % 2]} for n in range(8)]
+    rows = [row | {"tags": ["k", "k; p", "[]"][n % 3]} for n, row in enumerate(rows)]
+    steps = [
+        {"name": "own", "prompt": "{{ q }}", "choices_from": "options"},
+        {"name": "set", "prompt": "{{ q }}", "choices": ["k", "p"], "multiple": True},
+    ]
+    project.set(steps=steps, max_tokens=30, temperature=1.5).write(rows).run()
+    own, sets = evaluated(project, "own=key", "set=tags")["results"]
+    assert own["accuracy"] == metrics.accuracy_score(["A", "B"] * 4, project.column("own"))
+    binary = MultiLabelBinarizer(classes=["k", "p"]).fit_transform
+    gold = binary(([["k"], ["k", "p"], []] * 3)[:8])
+    f1 = metrics.f1_score(gold, binary(project.column("set")), average="macro")
+    assert sets["macro_f1"] == pytest.approx(f1)

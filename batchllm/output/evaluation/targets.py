@@ -10,6 +10,7 @@ import pyarrow as pa
 from batchllm.arrow_rows import rows_of
 from batchllm.errors import UnusableError, did_you_mean
 from batchllm.inputs.headers import folded
+from batchllm.job.choices import ChoicesFrom
 from batchllm.job.tasks import Step
 from batchllm.output.evaluation.cells import is_blank, unpacked
 from batchllm.pipeline.selection import Selection
@@ -25,7 +26,7 @@ class Target:
     is_set: bool = False
     choices: tuple[Any, ...] = ()  # empty if the answer is free, or each row has its own
     choices_column: str | None = None
-    choices_reader: Any = None  # the step's `choices_from`, which reads a cell of that column
+    choices_reader: ChoicesFrom | None = None  # it reads a cell of that column
     is_list: bool = False  # a set, or a list whose order counts
     is_number: bool = False
 
@@ -95,12 +96,12 @@ def _target(step: Step, fields: str, column: str, holds_objects: bool, inputs: l
     is_an_openai_file = not (step.name or step.prompt or step.constraint)
     if fields and is_an_openai_file:  # each line may have a schema of its own
         return Target(step, column, tuple(fields.split(".")), is_json=True)
-    is_set = bool(getattr(step.keys, "multiple", False))
+    is_set = step.keys.multiple
     if step.keys.json_schema is None:
         if fields:
             raise UnusableError(f"{who} has no `json_schema`, and so no field '{fields}'.")
         choices = tuple(step.keys.choices or ())
-        reader = getattr(step, "choices_from", None)
+        reader = step.choices_from
         if reader and reader.name in step.reads:  # an earlier step's list, which no cell holds
             reader = None
         listed_in = _spelled(reader.name, inputs) if reader else None
