@@ -1,10 +1,14 @@
 """Arguments and options that several commands share."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
+
+from batchllm.errors import SpecError
+from batchllm.inputs.remote import shown
 
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
@@ -34,6 +38,14 @@ def _shard(_context: Any, _option: Any, text: str | None) -> tuple[int, int] | N
 
 
 def as_arguments(settings: tuple[str, ...]) -> list[str]:
+    """For a crontab line or a script."""
+    for key, _, value in (setting.partition("=") for setting in settings):
+        urls = re.findall(r"\w+://\S+", value) if key.startswith("inputs") else []
+        if any(shown(url) != url for url in urls):
+            raise SpecError(
+                f"--set {key}: a URL with a login or a query would be written out. "
+                "Put it in the job file."
+            )
     return [word for setting in settings for word in ("--set", setting)]
 
 
@@ -55,3 +67,14 @@ max_time = click.option(
 retry_failed = click.option("--retry-failed", is_flag=True, help="Try failed rows again.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 force = click.option("--force", is_flag=True, help="Replace a file that batchllm did not write.")
+
+
+def gold(required: bool) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    return click.option(
+        "--gold",
+        multiple=True,
+        required=required,
+        metavar="[STEP.FIELD=]COLUMN",
+        help="The input column with the right answers: for every step, or for one step or JSON "
+        "field. Can be repeated.",
+    )
