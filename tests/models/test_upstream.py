@@ -199,11 +199,12 @@ def test_no_code_of_a_model_runs(project, small):
         (folder / "custom.py").write_text(f"open({str(marker)!r}, 'w').close()\nclass Own: pass\n")
     edit(small / "config.json", architectures=["DreamModel"], model_type="own")
     edit(small / "config.json", auto_map={"AutoConfig": "custom.Own"})
-    for reference in ("custom.Own", f"{elsewhere}--custom.Own"):
+    for reference in (f"{elsewhere}--custom.Own", "custom.Own"):
         auto_map = {"AutoTokenizer": [reference, None]}
         edit(small / "tokenizer_config.json", auto_map=auto_map, tokenizer_class="Own")
-        assert "which batchllm never runs" in project.cli("pull", code=2).stderr
+        message = project.cli("pull", code=2).stderr
         assert not marker.exists()
+        assert "which batchllm never runs" in message
 
 
 def test_a_pickle_gives_its_tensors_and_runs_nothing(project, small):
