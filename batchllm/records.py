@@ -52,6 +52,7 @@ class RowBatch:
     lines: list[int] = field(default_factory=list)
     malformed: dict[int, str] = field(default_factory=dict)
     excerpts: dict[int, str] = field(default_factory=dict)  # of malformed lines
+    causes: dict[int, str] = field(default_factory=dict)  # under which `status` counts those
     unterminated: set[int] = field(default_factory=set)  # last lines that have no line end
     # The same rows with their own types, when the file had types.
     table: pa.Table | None = None

@@ -123,6 +123,9 @@ def agreement(ours: list, theirs: list) -> str:
         cosines = (a * b).sum(axis=1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)
         return f"cosine at least {cosines.min():.4f}"
 
+    if isinstance(ours[0], float):
+        return f"scores within {np.abs(np.subtract(ours, theirs)).max():.3f}"
+
     def plain(text: str):
         try:
             return json.loads(text)

@@ -19,6 +19,8 @@ from openvino_models import openvino_model
 from peer_environment import script_command
 from workloads import Workload
 
+from batchllm.task_kinds import TASK_KINDS
+
 
 @dataclass
 class Outcome:
@@ -57,7 +59,7 @@ def run_batchllm(workload: Workload, model: dict, api=False) -> Outcome:
         results = pq.read_table(Path(folder, "results/results.parquet"))
         history = json.loads(Path(folder, "results/_batchllm/history.jsonl").read_text())
     run = history["models"][0]
-    answers = results["embedding" if "embedding" in results.column_names else "output"]
+    answers = results[TASK_KINDS[workload.settings.get("task", "generate")].column]
     computed_tokens = history["prompt_tokens"] - history["cached_tokens"] + history["output_tokens"]
     notes = {
         "weights": run["weight_format"],
@@ -234,7 +236,8 @@ def run_openvino(workload: Workload, original: str | Path, setting: str) -> Outc
 def run_sentence_transformers(workload: Workload, repository: str, setting: str) -> Outcome:
     """`setting` is KEY=VALUE words: dtype and batch."""
     request = {"model": repository, "setting": _parse(setting), "texts": workload.prompts()}
-    return _run_script("embed_with_sentence_transformers.py", request)
+    request |= {"queries": workload.prompts("query")} if workload.reranks else {}
+    return _run_script("ask_sentence_transformers.py", request)
 
 
 def run_ollama(workload: Workload, model: dict, binary: Path, context: int, slots=8) -> Outcome:

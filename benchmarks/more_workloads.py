@@ -24,6 +24,7 @@ TASKS = {
     "uneven": {"prompt": "{{ request }}", "max_tokens": 400},
     "embed": {"task": "embed", "prompt": "{{ text }}"},
     "images": {"images": "image", "prompt": "{{ question }}", "max_tokens": 12},
+    "rerank": {"task": "rerank", "query": "{{ question }}", "prompt": "{{ passage }}"},
 }
 
 
@@ -71,10 +72,20 @@ def images(chance: random.Random, folder: Path):
         yield from ({"image": str(path), "question": question} for question in questions)
 
 
+def rerank(chance: random.Random):
+    """Twenty passages of two to six sentences for each question."""
+    for _ in range(500):
+        question = f"Why did the {chance.choice(THINGS)} in the {chance.choice(PLACES)} fail?"
+        for _ in range(20):
+            passage = " ".join(entry(chance) for _ in range(chance.randint(2, 6)))
+            yield {"question": question, "passage": passage}
+
+
 def main(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     chance = random.Random(1)
     made = (documents(chance), uneven(chance), embed(chance), images(chance, folder))
+    made += (rerank(chance),)
     for name, rows in zip(TASKS, made, strict=True):
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     (folder / "tasks.json").write_text(json.dumps(TASKS, indent=1))

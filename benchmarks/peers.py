@@ -69,14 +69,17 @@ def able_peers(
     peers = {
         "llama-server": Peer(sweeps.LLAMA_SERVER["embed" if workload.embeds else device], serve)
     }
-    writes_from_text = not workload.embeds and "images" not in workload.settings
+    if workload.reranks:  # llama-server gives a BERT no token types, and so other scores
+        peers = {}
+    is_pooled = workload.embeds or workload.reranks
+    writes_from_text = not is_pooled and "images" not in workload.settings
     has_original_on_cpu = model.original and device == "cpu"
     if has_original_on_cpu and writes_from_text:
         peers["openvino"] = Peer(
             sweeps.OPENVINO,
             lambda rows, setting: contenders.run_openvino(rows, model.original, setting),
         )
-    if has_original_on_cpu and workload.embeds and not model.is_random:
+    if has_original_on_cpu and is_pooled and not model.is_random:
         peers["sentence-transformers"] = Peer(
             sweeps.SENTENCE_TRANSFORMERS,
             lambda rows, setting: contenders.run_sentence_transformers(

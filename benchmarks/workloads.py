@@ -23,11 +23,15 @@ class Workload:
     def embeds(self) -> bool:
         return self.settings.get("task") == "embed"
 
+    @property
+    def reranks(self) -> bool:
+        return self.settings.get("task") == "rerank"
+
     def choice_grammar(self) -> str:
         return "root ::= " + " | ".join(map(json.dumps, self.settings["choices"]))
 
-    def prompts(self) -> list[str]:
-        template = jinja2.Template(self.settings["prompt"])
+    def prompts(self, key: str = "prompt") -> list[str]:
+        template = jinja2.Template(self.settings[key])
         return [template.render(row) for row in self.rows]
 
     def messages(self) -> list[list[dict]]:

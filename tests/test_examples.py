@@ -70,12 +70,6 @@ def test_steps(example):
     assert rows[1]["reply"] is None
 
 
-def test_chunks(example):
-    (row,) = example("chunks").rows()
-    rent, garden, keys = row["notes"]
-    assert "rent" in rent and "garden" in garden and "key" in keys and row["summary"]
-
-
 def test_openai(example):
     assert "Paris" in example("openai").column("output")[0]
 

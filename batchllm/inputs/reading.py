@@ -95,6 +95,7 @@ def _gathered(
                 if isinstance(row, Malformed):
                     batch.malformed[len(batch.rows)] = row.problem
                     batch.excerpts[len(batch.rows)] = row.excerpt
+                    batch.causes[len(batch.rows)] = row.cause
                     row = row.readable
                 elif type(row) is Unterminated:
                     batch.unterminated.add(len(batch.rows))

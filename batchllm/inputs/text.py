@@ -24,6 +24,7 @@ class Malformed(NamedTuple):
     problem: str
     readable: Row = {}  # noqa: RUF012
     excerpt: str = ""  # of the line, which may hold columns that the job is not to keep
+    cause: str = "malformed line"
 
 
 class Unterminated(dict[str, Any]):

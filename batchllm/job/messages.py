@@ -44,6 +44,16 @@ def chat_column(row: Row) -> str | None:
     return None
 
 
+def chat_in(row: Row, column: str) -> Chat:
+    """ShareGPT's data sets may have the system message in a column of its own."""
+    chat, system = read_chat(row[column], column), row.get("system")
+    has_one = chat.messages[0]["role"] == "system"
+    if column != CONVERSATIONS or has_one or not (isinstance(system, str) and system.strip()):
+        return chat
+    turns = json.loads(row[column]) if isinstance(row[column], str) else row[column]
+    return read_chat([{"role": "system", "content": system}, *turns], column)
+
+
 def read_chat(value: Any, name: str = "messages") -> Chat:
     if isinstance(value, str):  # from a CSV cell
         try:

@@ -109,9 +109,9 @@ class ModelSpec(SamplingKeys):
     name: NonEmpty | None = None
     """The value of the `model` column. Default: the file's or repository's name."""
     mmproj: Annotated[str, BeforeValidator(model_source)] | None = None
-    """The projector of a vision model: a GGUF file, local or `hf:`."""
+    """The projector of a vision model: a GGUF file or a model to convert. Default: its own."""
     lora: Annotated[str, BeforeValidator(model_source)] | None = None
-    """A LoRA adapter: a GGUF file, local or `hf:`."""
+    """A LoRA adapter: a GGUF file or a PEFT folder, local or `hf:`."""
     chat_template: Annotated[str, BeforeValidator(partial(inline_or_file, r"\{[{%]"))] | None = None
     """A Jinja template, or a file with one, in place of the model's own."""
     template_args: Annotated[dict[str, Any], BeforeValidator(lambda v: as_json(v, True))] = {}

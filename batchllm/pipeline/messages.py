@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from batchllm.errors import RowError
-from batchllm.job.messages import Chat, InlineImage, Message, chat_column, read_chat
+from batchllm.job.messages import Chat, InlineImage, Message, chat_column, chat_in
 from batchllm.job.tasks import Task
 from batchllm.job.templates import OWN_PROMPT
 from batchllm.records import Modelfile, Place, Row, Settings, Span
@@ -85,7 +85,7 @@ class MessageMaker:
                 own, images = asked.chat
                 system = None if is_raw else system
             elif column := chat_column(row):
-                own, images = read_chat(row[column], column)
+                own, images = chat_in(row, column)
                 if images and not self._step.keys.kind.writes_text:
                     raise RowError("image", "`task: embed` takes no images")
                 if len(own) > 1 and not self._step.keys.is_a_chat:

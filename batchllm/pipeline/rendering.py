@@ -86,7 +86,7 @@ class Renderer:
 
     def _add_cell(self, batch: RowBatch, index: int, earlier: Earlier) -> None:
         if index in batch.malformed:
-            raise RowError("malformed line", batch.problem(index, quoting=True))
+            raise RowError(batch.causes[index], batch.problem(index, quoting=True))
         row, answers = batch.rows[index], _NO_ANSWERS
         if earlier:
             for name, (reason, _) in earlier.items():

@@ -211,6 +211,7 @@ def _subset(batch: RowBatch, chosen: list[int]) -> RowBatch:
         lines=[batch.lines[at] for at in chosen],
         malformed={n: batch.malformed[at] for n, at in enumerate(chosen) if at in batch.malformed},
         excerpts={n: batch.excerpts[at] for n, at in enumerate(chosen) if at in batch.excerpts},
+        causes={n: batch.causes[at] for n, at in enumerate(chosen) if at in batch.causes},
         table=None if batch.table is None else batch.table.take(chosen),
         images=[batch.images[at] for at in chosen if batch.images],
     )

@@ -9,5 +9,7 @@ steps:
   - name: notes
     each: text | chunks(400)  # about 4000 suits a larger model
     prompt: "{{ item }}\n\nSay in one sentence what this text is about."
+    check: output | wordcount > 3  # or else it is sampled again
+    attempts: 3
   - name: summary
     prompt: "{{ notes | join('\n') }}\n\nSummarise these notes in one sentence."

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from project import MINILM, SMOL, is_gone, wait_for
+from project import MINILM, ROOT, SMOL, Project, is_gone, wait_for
 from test_sources import hub  # noqa: F401
 
 import batchllm
@@ -167,28 +167,35 @@ def test_an_embedder_is_not_converted_without_one_of_its_parts(project, part):
     assert f"cannot apply its {part}" in project.cli(code=2).stderr
 
 
-def test_a_cross_encoder_gives_transformers_logits(project):
-    import llama_cpp
-    from transformers import AutoModelForSequenceClassification, AutoTokenizer
+def test_a_cross_encoder_scores_as_in_sentence_transformers(project):
+    from sentence_transformers import CrossEncoder
 
-    path = pulled(project.set(models=f"hf:{CROSS_ENCODER}").cli("pull").stdout)
-    ranker = llama_cpp.Llama(
-        path, embedding=True, pooling_type=llama_cpp.LLAMA_POOLING_TYPE_RANK, verbose=False
-    )
-    offset = int(ranker.metadata["batchllm.second_text_offset"])
-    reference = AutoModelForSequenceClassification.from_pretrained(CROSS_ENCODER)
-    tokenizer = AutoTokenizer.from_pretrained(CROSS_ENCODER)
-    query = "How many people live in Berlin?"
-    for text in ["Berlin has 3,520,031 inhabitants.", "Berlin has museums.", "[second 7]", *TEXTS]:
-        second = ranker.tokenize(text.encode())[1:]
-        tokens = ranker.tokenize(query.encode()) + [token + offset for token in second]
-        array = (llama_cpp.llama_token * len(tokens))(*tokens)
-        batch = llama_cpp.llama_batch_get_one(array, len(tokens))
-        assert llama_cpp.llama_encode(ranker.ctx, batch) == 0
-        expected = reference(**tokenizer(query, text, return_tensors="pt")).logits.item()
-        assert llama_cpp.llama_get_embeddings_seq(ranker.ctx, 0)[0] == pytest.approx(
-            expected, abs=0.02
-        )
+    query, long = "How many people live in Berlin?", "Berlin is a large city. " * 120
+    texts = ["Berlin has 3,520,031 inhabitants.", "Berlin has museums.", "[second 7]", long, *TEXTS]
+    pairs = [*((query, text) for text in texts), (long, texts[0]), (long, long[7:])]
+    project.write([{"query": first, "prompt": second} for first, second in pairs])
+    project.set(task="rerank", query="{{ query }}", truncate=True, max_tokens=None)
+    project.set(models=f"hf:{CROSS_ENCODER}").run()
+    reference = CrossEncoder(CROSS_ENCODER)
+    assert project.column("score") == pytest.approx(reference.predict(pairs).tolist(), abs=0.02)
+
+    # Without a word on its activation, a model's scores go through a sigmoid.
+    reference.model.save_pretrained(folder := project.folder / "plain")
+    reference.tokenizer.save_pretrained(folder)
+    config = json.loads((folder / "config.json").read_text())
+    others = {key: config[key] for key in config if not key.startswith(("sbert", "sentence"))}
+    (folder / "config.json").write_text(json.dumps(others))
+    project.set(models="plain").run()
+    expected = CrossEncoder(str(folder)).predict(pairs).tolist()
+    assert project.column("score") == pytest.approx(expected, abs=0.005) and min(expected) >= 0
+
+
+def test_the_rerank_example(tmp_path):
+    left_out = shutil.ignore_patterns("results")
+    project = Project(shutil.copytree(ROOT / "examples/rerank", tmp_path / "job", ignore=left_out))
+    project.cli()
+    for question in (project.rows()[:3], project.rows()[3:]):
+        assert max(question, key=lambda row: row["score"])["item_index"] == 1
 
 
 def test_no_code_of_a_model_runs(project, small):

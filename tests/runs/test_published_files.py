@@ -178,8 +178,9 @@ def test_sharegpt_is_read_as_messages_are(project):
 
     messages = [{"role": role, "content": f"I am {name}"} for role, name in pairs]
     rows = [{"messages": messages}, {"conversations": json.dumps(messages)}, {"messages": turns}]
+    rows += [{"system": turns[0]["value"], "conversations": turns[1:]}]
     assert project.write(rows).run().rows == 0  # they are the same request
-    assert project.column("output") == [output] * 3
+    assert project.column("output") == [output] * 4
 
     # Shards go by how rows start.
     rows = [{"conversations": [{"from": "human", "value": text}]} for text in "abc"]

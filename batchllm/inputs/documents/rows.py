@@ -25,7 +25,8 @@ LIMITS = Limits()
 _NOT_READ = {".doc", ".odt", ".rtf", ".ppt", ".odp", ".epub", ".pages", ".key", ".xlsx"}
 _NOT_READ |= {".msg", ".mbox", ".mht", ".mhtml"}
 _PICTURES = (".png", ".jpg", ".jpeg", ".gif", ".webp", ".tif", ".tiff", ".bmp")
-_SCANNED = "the PDF has no text, so it may be a scan. `images: pages` shows it to a vision model"
+_SCANNED = "scanned PDF", "the PDF has no text. `images: pages` shows a scan to a vision model"
+_EMPTY = "empty document", "the file is empty, or has no text"
 
 
 def _columns(file: InputFile) -> list[str]:
@@ -74,12 +75,12 @@ class Documents:
         path = os.fsencode(os.path.relpath(file.path, file.folder))
         row: Row = {"path": path.decode(errors="backslashreplace")}
         row |= {name: entry.get(name) for name in _columns(file)[1:]}
-        problem = entry.get("problem")
+        cause, problem = "unreadable document", entry.get("problem")
         is_shown = row.get("pages") and self._needs.images_of_pages
         if not problem and not row["text"].strip() and not is_shown:
-            problem = _SCANNED if row.get("pages") else "the file is empty, or has no text"
+            cause, problem = _SCANNED if row.get("pages") else _EMPTY
         if problem and self._needs.text:
-            yield 1, Malformed(problem, row), 0
+            yield 1, Malformed(problem, row, cause=cause), 0
         else:
             yield 1, row, len(row["text"] or "") * (len(row) - 1)
 

@@ -20,6 +20,7 @@ from batchllm.models.originals import read_json
 
 # In a BERT cross-encoder's file: add this to the id of each token of a pair's second text.
 SECOND_TEXT_OFFSET = "batchllm.second_text_offset"
+SCORE_ACTIVATION = "batchllm.score_activation"
 Tensors = dict[str, Callable[[], Any]]
 
 
@@ -33,6 +34,7 @@ def install() -> None:
     metadata: Any = gguf.Metadata
     metadata.load_model_card = staticmethod(lambda *_: {})
     wrap(TextModel, "get_vocab_base_pre", _pre_tokenizer)
+    wrap(TextModel, "prepare_metadata", _score_activation)
     wrap(GPT2Model, "modify_tensors", _gpt2_tensors)
     wrap(BertModel, "set_vocab", _bert_vocabulary)
     wrap(BertModel, "prepare_tensors", _bert_classifier)
@@ -63,6 +65,19 @@ def _splits_like_gpt2(tokenizer: dict[str, Any]) -> bool:
         and not tokenizer.get("normalizer")
         and not tokenizer["model"].get("ignore_merges")
     )
+
+
+def _score_activation(model: Any, prepare_metadata: Any, vocab_only: bool) -> None:
+    """sentence-transformers puts a cross-encoder's logit through a sigmoid, unless told not to."""
+    prepare_metadata(model, vocab_only)
+    if not model.hf_arch.endswith("ForSequenceClassification") or hasattr(model, "lora_alpha"):
+        return
+    own = read_json(model.dir_model / "config_sentence_transformers.json")
+    config = read_json(model.dir_model / "config.json")
+    names = [own.get("activation_fn"), config.get("sentence_transformers", {}).get("activation_fn")]
+    names += [config.get("sbert_ce_default_activation_function"), "Sigmoid"]
+    if next(filter(None, names)).endswith("Sigmoid"):
+        model.gguf_writer.add_string(SCORE_ACTIVATION, "sigmoid")
 
 
 def _gpt2_tensors(model: Any, modify: Any, data: Any, name: str, block: int) -> Iterator[Any]:
