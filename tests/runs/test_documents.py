@@ -90,7 +90,11 @@ def test_each_file_is_a_row_and_a_bad_one_fails_alone(archive, monkeypatch):
     }
     litter = dict.fromkeys([".hidden", "~$b.docx", "Thumbs.db", "__MACOSX/a.pdf"], b"x")
     save(archive.folder / "docs", MIXED | litter | {n: content for n, (content, _) in bad.items()})
-    assert archive.run().failures == {"scanned PDF": 1, "empty document": 3, "unreadable document": 10}
+    assert archive.run().failures == {
+        "scanned PDF": 1,
+        "empty document": 3,
+        "unreadable document": 10,
+    }
     rows = {row["path"]: row for row in archive.rows()}
     for name, (_, cause) in bad.items():
         assert cause in rows[name]["error"] and name in rows[name]["error"]
