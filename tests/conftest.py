@@ -8,11 +8,13 @@ from s3_server import s3  # noqa: F401
 from tiny_models import random_model
 
 import batchllm
+from batchllm.inputs.remote import limit_hub_timeout
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 # Under PYTHONDONTWRITEBYTECODE, each of a thousand processes would compile the package again.
 compileall.compile_dir(batchllm.__path__[0], quiet=1)
+limit_hub_timeout()  # for the reference libraries
 
 
 @pytest.fixture(scope="session", autouse=True)

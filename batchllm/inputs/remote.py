@@ -78,8 +78,16 @@ def _file_system(scheme: str, _variables: tuple[tuple[str, str], ...]) -> Any:
     return store
 
 
+def limit_hub_timeout() -> None:
+    """Mirrors advise one of decades, which overflows in the hub's HTTP library."""
+    from huggingface_hub import constants
+
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 7 * 86400)
+
+
 def _options(scheme: str) -> dict[str, Any]:
     if scheme == "hf":
+        limit_hub_timeout()
         return {}
     if scheme == "gs":
         return {"use_listings_cache": False}

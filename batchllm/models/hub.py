@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from batchllm.errors import ModelError
+from batchllm.inputs.remote import limit_hub_timeout
 from batchllm.models import originals
 from batchllm.models.gguf_files import part_names
 from batchllm.models.originals import Role
@@ -50,6 +51,7 @@ class HubSource:
 def _asking_the_hub(source: HubSource) -> Iterator[None]:
     from huggingface_hub import errors
 
+    limit_hub_timeout()
     try:
         yield
     except errors.GatedRepoError as error:

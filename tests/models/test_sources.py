@@ -102,6 +102,7 @@ def hub(project, tiny):
         project.env |= {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HUB_CACHE": str(project.folder / "hub"),
+            "HF_HUB_ETAG_TIMEOUT": "1500000000",  # as some mirrors advise
             "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1",
             "BATCHLLM_CACHE": str(project.folder / "cache"),
         }
