@@ -3,7 +3,7 @@ BIN := .venv/bin
 DEMO := examples/quickstart
 IN_PARALLEL := --numprocesses 2 --dist loadfile
 
-.PHONY: demo test test-convert test-lowest lint docs check-package
+.PHONY: demo test test-slow test-convert test-lowest lint docs check-package
 
 demo: .venv/installed
 	@if $(BIN)/batchllm doctor | grep -q 'PROBLEM *GPU'; then \
@@ -14,7 +14,10 @@ demo: .venv/installed
 	@$(BIN)/python $(DEMO)/show.py
 
 test: .venv/installed-dev
-	$(BIN)/pytest $(IN_PARALLEL)
+	$(BIN)/pytest -m 'not convert and not slow' $(IN_PARALLEL)
+
+test-slow: .venv/installed-dev
+	$(BIN)/pytest -m slow $(IN_PARALLEL)
 
 # PyTorch gets an environment of its own, so that `test` runs without the extra, as most users do.
 test-convert: .venv-convert/installed

@@ -7,6 +7,8 @@ import pyarrow as pa
 
 
 def as_arrow_table(value: Any) -> pa.Table:
+    if hasattr(value, "iloc"):
+        value = value.rename(columns=str)  # or Arrow warns
     index: Any = getattr(value, "index", None)
     if hasattr(index, "step") and (index.start, index.step) != (0, 1):
         value = value.set_axis(index.to_numpy())  # Arrow makes no column of a range

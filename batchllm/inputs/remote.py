@@ -14,6 +14,7 @@ from batchllm.errors import InputError
 T = TypeVar("T")
 _EXTRAS = {"s3": "s3", "gs": "gcs", "hf": "", "https": "", "http": ""}  # by scheme
 _WAITS = (0.2, 1, 3, 8)  # seconds before each further try
+_OWN_RETRIES = {"s3": 1, "https": 0, "http": 0}  # none, as each library counts: `call` retries
 _SILENT_SECONDS = 60
 _TRY_AGAIN = (408, 425, 429)  # and all of 5xx
 # A password may hold a slash, but digits up to a slash are a port.
@@ -64,7 +65,8 @@ def _file_system(scheme: str, _variables: tuple[tuple[str, str], ...]) -> Any:
     """A notebook that sets other credentials gets a new one."""
     import fsspec
 
-    for name in ("fsspec", "s3fs", "gcsfs"):  # they would print their errors, with whole URLs
+    for name in ("fsspec", "s3fs", "gcsfs"):  # they would log their errors, with whole URLs
+        logging.getLogger(name).propagate = False
         logging.getLogger(name).addHandler(logging.NullHandler())
     try:
         store = fsspec.filesystem(scheme, skip_instance_cache=True, **_options(scheme))
@@ -73,8 +75,8 @@ def _file_system(scheme: str, _variables: tuple[tuple[str, str], ...]) -> Any:
             f"{scheme}:// needs an extra. In batchllm's folder, run: "
             f"pip install '.[{_EXTRAS[scheme]}]'"
         ) from None
-    if scheme == "s3":
-        store.retries = 1  # botocore retries below it, and `call` above it
+    if scheme in _OWN_RETRIES:
+        store.retries = _OWN_RETRIES[scheme]
     return store
 
 

@@ -14,7 +14,7 @@ from typing import IO, Any, Self
 from urllib.parse import unquote
 
 from batchllm.disk import digest_of, read_note, write_note
-from batchllm.errors import InputChangedError
+from batchllm.errors import InputChangedError, InputError
 from batchllm.inputs import remote
 from batchllm.layout import cache_folder
 
@@ -95,23 +95,35 @@ class _Stream(io.RawIOBase):
 @lru_cache(maxsize=8)
 def _block(source: RemoteObject, number: int) -> bytes:
     start = number * BLOCK_BYTES
+    if source.size is None:
+        return _from_the_whole(source, start)
+    end = min(start + BLOCK_BYTES, source.size)
     try:
-        data = _range(source, start) if source.size is not None else None
-    except remote.NotThereError as error:
-        raise InputChangedError(f"{source.name} was removed meanwhile. Try again.") from error
-    if data is None:
-        (whole := _whole(source)).seek(start)
-        data = whole.read(BLOCK_BYTES)
-    if source.size is not None:
-        is_complete = len(data) == min(BLOCK_BYTES, source.size - start)
-        if not is_complete or remote.version_of(source.url) != source.version:
-            raise InputChangedError(f"{source.name} changed meanwhile. Try again.")
+        data = _range(source.url, start, end) or _from_the_whole(source, start)
+    except InputError:
+        _refuse_if_changed(source)  # which is then the cause
+        raise
+    _refuse_if_changed(source)
+    if len(data) != end - start:
+        raise InputError(f"{source.name}: its server sent only a part. Try again later.")
     return data
 
 
-def _range(source: RemoteObject, start: int) -> bytes | None:
-    """None if the server sends only whole files. One byte more shows an object that has grown."""
-    url, end = source.url, min(start + BLOCK_BYTES, (source.size or 0) + 1)
+def _refuse_if_changed(source: RemoteObject) -> None:
+    with suppress(remote.NotThereError):
+        now = RemoteObject.at(source.url)
+        if (now.size, now.version) == (source.size, source.version):
+            return
+    raise InputChangedError(f"{source.name} was changed or removed meanwhile. Try again.")
+
+
+def _from_the_whole(source: RemoteObject, start: int) -> bytes:
+    (whole := _whole(source)).seek(start)
+    return whole.read(BLOCK_BYTES)
+
+
+def _range(url: str, start: int, end: int) -> bytes | None:
+    """None if the server sends only whole files."""
 
     def fetch(store: Any) -> bytes | None:
         if not remote.is_http(url):

@@ -73,6 +73,7 @@ def test_a_delta_net_agrees_with_ggml(tmp_path, taken, instructions, threads, sl
     assert taken == {"attend", "set_aside_states", "delta_net", "convolve", "pass_on"}
 
 
+@pytest.mark.slow
 def test_a_real_model_stays_as_close_to_f32_as_under_ggml(smol, tmp_path, taken):
     quantize(smol, str(wide := tmp_path / "f32.gguf"), "F32", threads=2, widen=True)
     reference = answers(wide, threads=2, batch=512)

@@ -95,7 +95,7 @@ def test_images_keep_their_places_through_turns_and_cuts(tiny, tmp_path):
 
     model = Model(str(tiny))
     seeing = Projector(str(projector(tmp_path / "p.gguf")), model, 1, 512)
-    intake = Intake(model, [], TODAY, Limits(1, 512, 512), seeing)
+    intake = Intake(model, [Settings()], TODAY, Limits(1, 512, 512), seeing)
     images = (image("red", None), image("blue", Place(0, 3)), image("green", Place(2, 900)))
     messages = [
         {"role": "user", "content": "onetwo"},

@@ -16,6 +16,7 @@ from faults import IN_A_STEP
 from project import ROOT, prompts, wait_for
 from s3_server import SECRET
 
+pytestmark = pytest.mark.slow
 CONFIGURATION = """
 ClusterName=test
 SlurmctldHost={host}(127.0.0.1)

@@ -125,6 +125,7 @@ def test_hub_files_by_name_and_by_quantization_and_then_offline(project, hub):
 
 
 @pytest.mark.parametrize("mmproj", ["hf:acme/tiny:F16", None])
+@pytest.mark.slow
 def test_mmproj_picks_the_projector(project, hub, mmproj):
     project.set(models={"source": "hf:acme/tiny:F16", "mmproj": mmproj}, images="image")
     project.write([{"prompt": "?", "image": str(ROOT / "examples/images/red.png")}]).cli()

@@ -91,6 +91,7 @@ def test_items_fail_alone_and_resume_one_by_one(project):
     assert project.write([{"words": ["one", "two"]}]).run().rows == 1
 
 
+@pytest.mark.slow
 def test_a_book_is_folded_in_stages(project):
     steps = [
         {"name": "notes", "each": "text | chunks(100)", "prompt": "Note: {{ item }}"},

@@ -29,6 +29,7 @@ def test_the_plan_names_the_kernels_and_a_ten_row_job_packs_nothing(project, smo
     assert plan_of(project.write(prompts(10)))["kernels"] == "ggml"
 
 
+@pytest.mark.slow
 def test_runs_repeat_exactly_stay_within_the_plan_and_resume_under_ggml(project, smol):
     project.set(models=smol, max_tokens=16, logprobs=0, resources={"workers": 1})
     project.write(prompts(100))

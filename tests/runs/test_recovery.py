@@ -14,6 +14,8 @@ from project import is_gone, prompts, wait_for
 
 import batchllm
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def long_job(project):
