@@ -45,6 +45,7 @@ OPENVINO = [
 SENTENCE_TRANSFORMERS = [
     "dtype=bfloat16 batch=32",
     "dtype=bfloat16 batch=64",
+    "dtype=float32 batch=16",
     "dtype=float32 batch=32",
 ]
 
