@@ -2,8 +2,10 @@
 
 import re
 from dataclasses import replace
+from typing import NamedTuple
 
 from batchllm.errors import InputError, did_you_mean
+from batchllm.inputs.files import InputFile
 from batchllm.inputs.headers import folded
 from batchllm.job.column_search import ColumnSearch
 from batchllm.job.conditions import ANSWER_VARIABLES
@@ -19,10 +21,16 @@ _MAY_HOLD_A_PROMPT = (*OWN_PROMPT_COLUMNS, CONVERSATIONS)
 _PLAIN_NAMES = ("images", "keep", "choices_from")  # keys that hold no Jinja
 
 
+class Checked(NamedTuple):
+    steps: list[Step]  # with the task that the input asks for
+    named: list[str]
+    found: list[str] = []  # noqa: RUF012
+    files: list[InputFile] = []  # noqa: RUF012
+
+
 def check_columns(
     spec: Spec, steps: list[Step], mistakes: Mistakes, check_inputs: bool, shard: int
-) -> tuple[list[Step], list[str], list[str]]:
-    """The steps, with the task that the input asks for; the columns they name; and those found."""
+) -> Checked:
     required: dict[str, Location] = {}
     named: list[str] = []
     for index, step in enumerate(steps):
@@ -50,13 +58,15 @@ def check_columns(
     search = ColumnSearch(columns, sorted(required), _MAY_HOLD_A_PROMPT * needs_prompt)
     try:
         # Such a template sees how the first file spells its columns.
-        found, task = search.in_inputs(spec, 0 if any(s.reads_whole_rows for s in steps) else shard)
+        (found, task), files = search.in_inputs(
+            spec, 0 if any(s.reads_whole_rows for s in steps) else shard
+        )
     except InputError as error:
         if check_inputs and not mistakes.found:
             raise
         if check_inputs:
             mistakes.add(("inputs",), str(error))
-        return steps, columns, []
+        return Checked(steps, columns)
 
     listed = f"The columns are: {', '.join(repr(name[:40]) for name in found[:20])}."
     for name, location in required.items():
@@ -81,7 +91,7 @@ def check_columns(
     _check_braces(steps, found, mistakes)
     if task and needs_prompt and not spec.steps and "task" not in spec.model_fields_set:
         steps = [replace(steps[0], keys=steps[0].keys.model_copy(update={"task": task}))]
-    return steps, columns, found
+    return Checked(steps, columns, found, files)
 
 
 def _check_braces(steps: list[Step], found: list[str], mistakes: Mistakes) -> None:

@@ -27,13 +27,13 @@ class ColumnSearch:
     required: list[str]
     one_of: tuple[str, ...]
 
-    def in_inputs(self, spec: Spec, shard: int) -> Found:
-        """Of remote objects, a shard starts with one that is likely to be its own."""
+    def in_inputs(self, spec: Spec, shard: int) -> tuple[Found, list[InputFile]]:
+        """With their files. Of remote ones, a shard starts with one that is likely its own."""
         try:
             files = find_files(spec)
             start = shard % len(files) if files and all(file.remote for file in files) else 0
             found = self._in_files(files[start:] + files[:start])
-            return self._in_files(files) if start and found.task else found
+            return self._in_files(files) if start and found.task else found, files
         except InputChangedError:  # the next listing will not have it
             return self.in_inputs(spec, shard)
 

@@ -13,7 +13,7 @@ from jinja2 import TemplateSyntaxError
 from batchllm.errors import did_you_mean
 from batchllm.job import cells
 from batchllm.job.choices import ChoicesFrom
-from batchllm.job.column_check import OWN_PROMPT_COLUMNS, check_columns
+from batchllm.job.column_check import OWN_PROMPT_COLUMNS, Checked, check_columns
 from batchllm.job.conditions import ANSWER_VARIABLES, Condition
 from batchllm.job.conflicts import conflicts
 from batchllm.job.examples import with_examples
@@ -60,11 +60,10 @@ def load_job(
         if not getattr(spec, key) and not mistakes.touches(key):
             mistakes.add((), f"`{key}` is required, as in `{key}: {example}`.")
 
-    steps = _steps(spec, mistakes)
+    checked = Checked(_steps(spec, mistakes), [])
     if spec.inputs and not mistakes.touches("steps"):
-        steps, columns, found = check_columns(spec, steps, mistakes, check_inputs, shard)
-    else:
-        columns, found = [], []
+        checked = check_columns(spec, checked.steps, mistakes, check_inputs, shard)
+    steps, columns, found, files = checked
     tasks = _tasks(spec, steps, mistakes)
     if spec.query and not any(step.keys.kind.takes_a_query for step in steps):
         mistakes.add(("query",), "needs `task: rerank`.")
@@ -72,7 +71,8 @@ def load_job(
         _check_local_models(spec, {task.name for task in tasks}, mistakes)
     mistakes.raise_any()
     assert spec.output
-    return Job(path and path.absolute(), spec, Path(spec.output), steps, tasks, columns, found)
+    path, output = path and path.absolute(), Path(spec.output)
+    return Job(path, spec, output, steps, tasks, columns, found, files)
 
 
 def _steps(spec: Spec, mistakes: Mistakes) -> list[Step]:

@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from batchllm.inputs.files import InputFile
 from batchllm.job.choices import Choices, ChoicesFrom, listing
 from batchllm.job.conditions import Condition
 from batchllm.job.items import Each
@@ -116,6 +117,7 @@ class Job:
     tasks: list[Task]  # by model, then by step
     columns: list[str]  # the input columns that the job names
     first_columns: list[str]  # those of the first rows, whose spelling holds for all files
+    listed_files: list[InputFile]  # when it was loaded
 
     @property
     def model_names(self) -> list[str]:

@@ -22,9 +22,9 @@ def signature_of(path: Path) -> Signature:
 class Snapshot:
     """Make it before reading the inputs, so that a write during the reading is noticed."""
 
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: Spec, just_listed: list[InputFile] | None = None) -> None:
         self._spec, self._taken_at = spec, time.time_ns()
-        self.files = find_files(spec)
+        self.files = just_listed or find_files(spec)
         self._signatures = {
             str(file.path): signature_of(file.path) for file in self.files if _is_on_a_disk(file)
         }

@@ -17,7 +17,7 @@ from typing import Any
 from batchllm.disk import digest_of
 from batchllm.errors import InputChangedError
 from batchllm.inputs import parts
-from batchllm.inputs.documents.rows import Documents
+from batchllm.inputs.documents.rows import Documents, has_a_stored_text
 from batchllm.inputs.files import InputFile, Part
 from batchllm.inputs.images import ImageFinder
 from batchllm.inputs.reading import BATCH_ROWS, read_batches
@@ -30,7 +30,8 @@ from batchllm.records import RowBatch
 log = logging.getLogger("batchllm")
 _GROUP_BYTES, _BYTES_OF_ANY_FILE = 1 << 20, 1 << 10
 _BYTES_A_CHARACTER = 32  # of a document's text, roughly
-_ENOUGH_GROUPS, _MOST_DOCUMENTS = 128, 64  # of documents; in a group, on average
+# A new document has its whole group read again, and each group costs every run a little.
+_GROUPS_OF_DOCUMENTS, _DOCUMENTS_ON_A_DISK = 1024, 16
 
 
 class Unit(ABC):
@@ -173,16 +174,19 @@ class Lines(Unit):
 def file_units(reader: FileReader, cache: Cache) -> Iterator[Unit]:
     group: list[InputFile] = []
     files, is_per_file = reader.snapshot.files, reader.job.spec.publish == "per_file"
-    documents_a_group = _documents_a_group(sum(file.format == "documents" for file in files))
+    # A power of two, so that the groups change only when the corpus has doubled.
+    documents_a_group = 1 << (len(files) // _GROUPS_OF_DOCUMENTS).bit_length()
     for file in files:
         size = reader.snapshot.size(file)
-        if file.format == "documents":
-            weight = size // _BYTES_A_CHARACTER + _GROUP_BYTES // documents_a_group
+        if is_a_document := file.format == "documents" and has_a_stored_text(file):
+            # A few remote ones stay apart, so that shards can share them out.
+            count = max(documents_a_group, 1 if file.remote else _DOCUMENTS_ON_A_DISK)
+            weight = size // _BYTES_A_CHARACTER + _GROUP_BYTES // count
         else:
             weight = size + _BYTES_OF_ANY_FILE
         # A group is read again when one of its files changes, and only texts are stored.
-        would_be_fetched = file.remote and (file.format != "documents" or reader.images)
-        is_large = size >= _GROUP_BYTES and file.format != "documents"
+        would_be_fetched = file.remote and (not is_a_document or reader.images)
+        is_large = size >= _GROUP_BYTES and not is_a_document
         if is_large or is_per_file or would_be_fetched:
             if group:
                 yield Files(reader, group)
@@ -196,11 +200,6 @@ def file_units(reader: FileReader, cache: Cache) -> Iterator[Unit]:
             group = []
     if group:
         yield Files(reader, group)
-
-
-def _documents_a_group(count: int) -> int:
-    """A power of two, so that the groups change only when the corpus has doubled."""
-    return min(_MOST_DOCUMENTS, 1 << (count // _ENOUGH_GROUPS // 2).bit_length())
 
 
 def _parts_of(file: InputFile, size: int, reader: FileReader, cache: Cache) -> list[Unit]:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batchllm.arrow_rows import rows_of
-from batchllm.inputs.finding import find_files
 from batchllm.job.tasks import Job
 from batchllm.layout import OutputLayout
 from batchllm.output.results import Results
@@ -114,7 +113,7 @@ class Trial:
 
 def try_job(job: Job, count: int, stopper: Stopper, observer: Observer) -> Trial:
     began = time.monotonic()
-    if job.spec.accumulate and not kept_files(OutputLayout(job.output)) and find_files(job.spec):
+    if job.spec.accumulate and not kept_files(OutputLayout(job.output)) and job.listed_files:
         # The same rows, but in units that can be sampled.
         job = replace(job, spec=job.spec.model_copy(update={"accumulate": False}))
     with SpareChild() as spare, reading(job, fetch_models=True) as workspace:

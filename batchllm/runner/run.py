@@ -46,7 +46,7 @@ def run_job(
     """Fills in `summary` as it goes, so that the caller has it also after an error."""
     layout = OutputLayout(job.output)
     refuse_missing_inboxes(job.spec)
-    snapshot = Snapshot(job.spec)
+    snapshot = Snapshot(job.spec, job.listed_files)
     summary.results = layout.results_by_file if job.spec.publish == "per_file" else layout.results
     journal = Journal(layout, options.shard, summary, observer)
     with journal.recording(stopper), _using_output(layout, summary):

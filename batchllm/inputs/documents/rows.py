@@ -60,7 +60,11 @@ class Documents:
         (threads, pool), started = self._running, self._started
         try:
             for file in files:
-                if file.format == "documents" and _is_stored(file) and id(file) not in started:
+                if (
+                    file.format == "documents"
+                    and has_a_stored_text(file)
+                    and id(file) not in started
+                ):
                     started[id(file)] = threads.submit(self._stored, file, pool)
             yield
         finally:
@@ -71,7 +75,7 @@ class Documents:
                 self._running, self._started = None, {}
 
     def read(self, file: InputFile, wanted: list[str]) -> Iterator[Record]:
-        entry = self._entry(file) if _is_stored(file) else _plain(file)
+        entry = self._entry(file) if has_a_stored_text(file) else _plain(file)
         path = os.fsencode(os.path.relpath(file.path, file.folder))
         row: Row = {"path": path.decode(errors="backslashreplace")}
         row |= {name: entry.get(name) for name in _columns(file)[1:]}
@@ -137,7 +141,7 @@ class Documents:
         return entry is not None and not (self._needs.another_try and "problem" in entry)
 
 
-def _is_stored(file: InputFile) -> bool:
+def has_a_stored_text(file: InputFile) -> bool:
     """Plain text on a disk is read faster than its entry would be."""
     suffix = suffix_of(file.path)
     return suffix in SUFFIXES or (bool(file.remote) and suffix not in (*_NOT_READ, *_PICTURES))
