@@ -18,6 +18,8 @@ def test_the_survey_is_coded_evaluated_and_exported(tmp_path):
     batchllm.export(project.job, tmp_path / "coded.xlsx")
     sheet = pd.read_excel(tmp_path / "coded.xlsx", dtype=str, engine="openpyxl")
     assert sheet["Respondent"][0] == "0001" and sheet["finish_reason"][12] == "skipped"
+    with pytest.raises(batchllm.UnusableError, match="one of the job's inputs"):
+        batchllm.export(project.job, project.folder / "codebook.md", format="csv", force=True)
     labelled = sheet.dropna(subset="Code")
     assert figures["accuracy"] > 0.6 and figures["scored"] == len(labelled) == 12
     kappa = metrics.cohen_kappa_score(labelled["Code"], labelled["output"])

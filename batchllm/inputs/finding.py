@@ -55,7 +55,8 @@ def find_files(spec: Inputs) -> list[InputFile]:
     finder = _Finder(spec)
     for entry in spec.inputs:
         if entry.table is not None:
-            files[id(entry)] = InputFile(Path(), entry.path, "table", entry, Path(entry.folder))
+            kind = "rows" if isinstance(entry.table, list) else "table"
+            files[id(entry)] = InputFile(Path(), entry.path, kind, entry, Path(entry.folder))
             continue
         found = list(finder.remote_files(entry) if entry.url else finder.local_files(entry))
         for file in found:
@@ -77,9 +78,7 @@ class _Finder:
         self._real_folder, self.real_path = cache(os.path.realpath), cache(self._resolved)
         self._urls: dict[str, list[str]] = {}  # by name
         self._own_sheets = {
-            self.real_path(path): file.sheet
-            for file in spec.own_files
-            for path in _matches(file.path)
+            self.real_path(path): file.sheet for file in spec.own_files for path in paths_of(file)
         }
 
     def _resolved(self, path: str) -> str:
@@ -195,8 +194,8 @@ class _Finder:
         return file
 
 
-def _matches(pattern: str) -> list[str]:
-    if os.path.isdir(pattern):
+def paths_of(file: OwnFile) -> list[str]:
+    if os.path.isdir(pattern := file.path):
         return list(map(str, folders.walk(Path(pattern))))
     return [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
 

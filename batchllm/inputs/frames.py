@@ -31,8 +31,10 @@ def with_index_of(rows: pa.Table, results: pa.Table) -> pa.Table:
     """So that `to_pandas` gives the results the index that the rows had."""
     described = rows.schema.pandas_metadata or {}
     index = described.get("index_columns")
-    if not index or not all(name in results.column_names for name in index):
+    if not index or not all(isinstance(name, str) for name in index):
         return results
+    for name in (name for name in index if name not in results.column_names):  # by `keep`
+        results = results.append_column(name, rows[name].take(results["source_row"].to_numpy() - 1))
     columns = [column for column in described["columns"] if column["field_name"] in index]
     own = json.dumps(described | {"columns": columns, "column_indexes": []})
     return results.replace_schema_metadata({**results.schema.metadata, b"pandas": own})

@@ -14,6 +14,7 @@ from batchllm.inputs.files import InputFile
 from batchllm.inputs.folders import COMPRESSION
 from batchllm.inputs.headers import Spellings, column_names
 from batchllm.inputs.json_rows import read_json
+from batchllm.inputs.objects import read_objects
 from batchllm.inputs.text import (
     Malformed,
     Record,
@@ -36,6 +37,7 @@ _READERS: dict[str, Reader] = {
     "tsv": read_delimited,
     "xlsx": read_workbook,
     "text": read_prompts,
+    "rows": read_objects,
 }
 
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+from enum import EnumType
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -119,7 +120,7 @@ class ModelSpec(SamplingKeys):
     pooling: (
         Annotated[Literal["mean", "cls", "last"], BeforeValidator(lambda v: str(v).lower())] | None
     ) = None
-    """For `task: embed`: how the tokens' vectors become one. Default: as the model's file says."""
+    """For `task: embed`: how the tokens' vectors become one (`mean`, `cls` or `last`)."""
     samples: int | None = Field(default=None, ge=1, le=10_000)
     """This model's answers for each row, in place of the job's `samples`."""
 
@@ -254,7 +255,12 @@ class PromptKeys(SamplingKeys):
             return value
         paths = {key: named_file(value.get(key)) for key in TEMPLATE_KEYS}
         value = {**value, "read_from": {k: OwnFile(path) for k, path in paths.items() if path}}
-        if isinstance(choices := value.get("choices"), dict):
+        if isinstance(choices := value.get("choices"), EnumType):
+            members: list[Any] = list(choices)
+            value["choices"] = [member.value for member in members]
+        elif choices is not None and hasattr(choices, "tolist"):  # such as a column's unique values
+            value["choices"] = choices.tolist()
+        elif isinstance(choices, dict):
             texts = {label: as_typed(text) for label, text in choices.items()}
             defined = {n: "" if text is None else choices[n] for n, text in texts.items()}
             value |= {"choices": list(choices), "definitions": defined}

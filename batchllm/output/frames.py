@@ -4,27 +4,37 @@ The rows themselves never make the round trip through Arrow, so they keep their 
 """
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from batchllm.arrow_rows import rows_of
 from batchllm.errors import InputError, did_you_mean
-from batchllm.inputs.frames import as_arrow_table
+from batchllm.inputs.headers import folded
 from batchllm.job.messages import CONVERSATIONS
-from batchllm.pipeline.carried import typed
 
 
 class Frame(ABC):
     def __init__(self, data: Any, names: Iterable[Any]) -> None:
         self._data, self._names = data, list(names)
+        for name in (name for name, count in Counter(self._names).items() if count > 1):
+            raise InputError(f"The data has two columns called {name!r}. Rename one.")
 
-    def as_table(self) -> pa.Table:
-        try:
-            return as_arrow_table(self._data)
-        except ValueError as error:
-            raise InputError(f"The data cannot be used: {error}.") from error
+    def __len__(self) -> int:
+        return len(self._data)
+
+    def for_the_job(self, columns: list[str] | None) -> Any:
+        """Only these columns, unless one is missing: its message lists those that there are."""
+        wanted = set(map(folded, columns or []))
+        names = [name for name in self._names if folded(str(name)) in wanted]
+        return self._rows(names if names and len(names) >= len(wanted) else self._names)
+
+    @abstractmethod
+    def _rows(self, names: list[Any]) -> Any:
+        """An Arrow table, or a list of dicts."""
 
     def beside(self, rows: Any, answers: pa.Table, keep: list[str] | None) -> Any:
         """`rows` has the position of each answer's row. Names that are taken get `input_`."""
@@ -43,15 +53,33 @@ class Frame(ABC):
 
 
 class _Arrow(Frame):
+    def _rows(self, names: list[Any]) -> Any:
+        return self._data.select(names)
+
     def _beside(self, rows: Any, names: dict[Any, Any], answers: pa.Table) -> Any:
-        table = pa.table(self._data)
-        columns = [*(table[name].take(rows) for name in names), *answers.columns]
+        table = self._data
+        columns = [*(_taken(table[name], rows) for name in names), *answers.columns]
         fields = [table.field(old).with_name(new) for old, new in names.items()]
         schema = pa.schema([*fields, *answers.schema], table.schema.metadata)
         return pa.table(columns, schema=schema)
 
 
+def _taken(column: pa.ChunkedArray, rows: Any) -> pa.ChunkedArray:
+    """In slices, as `take` lacks some types."""
+    runs = np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1) if len(rows) else []
+    chunks = [chunk for run in runs for chunk in column[run[0] : run[-1] + 1].chunks]
+    return pa.chunked_array(chunks, column.type).combine_chunks()
+
+
 class _Pandas(Frame):
+    def _rows(self, names: list[Any]) -> Any:
+        index = self._data.index
+        levels = [name for name in index.names if name is not None and name not in self._names]
+        columns = [index.get_level_values(name).array for name in levels]
+        columns += (self._data[name].array for name in names)
+        rows = zip(*columns, strict=True) if columns else [()] * len(self)
+        return [dict(zip([*levels, *names], row, strict=True)) for row in rows]
+
     def _beside(self, rows: Any, names: dict[Any, Any], answers: pa.Table) -> Any:
         import pandas as pd
 
@@ -71,15 +99,17 @@ def _is_a_vector(kind: pa.DataType) -> bool:
 
 
 class _Polars(Frame):
+    def _rows(self, names: list[Any]) -> Any:
+        return self._data.select(names).to_dicts()
+
     def _beside(self, rows: Any, names: dict[Any, Any], answers: pa.Table) -> Any:
         new = type(self._data)(answers)
         return self._data[rows].select(list(names)).rename(names).hstack(new) if names else new
 
 
 class _Dicts(Frame):
-    def as_table(self) -> pa.Table:
-        columns = {str(name): typed([row.get(name) for row in self._data]) for name in self._names}
-        return pa.table(columns or {"prompt": pa.nulls(len(self._data))})
+    def _rows(self, names: list[Any]) -> Any:
+        return self._data
 
     def _beside(self, rows: Any, names: dict[Any, Any], answers: pa.Table) -> Any:
         return [

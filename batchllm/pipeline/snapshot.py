@@ -60,4 +60,4 @@ class Snapshot:
 
 
 def _is_on_a_disk(file: InputFile) -> bool:
-    return file.format != "table" and not file.remote
+    return file.options.table is None and not file.remote

@@ -2,7 +2,9 @@
 
 import logging
 import shutil
+import time
 from collections.abc import Callable
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchllm.disk import digest_of
-from batchllm.errors import SpecError
+from batchllm.errors import BusyError, SpecError
 from batchllm.job.loading import load_job
 from batchllm.job.tasks import Job
 from batchllm.layout import cache_folder
@@ -22,6 +24,7 @@ from batchllm.runner.stopping import Stopper
 from batchllm.workers.progress import Observer
 
 log = logging.getLogger("batchllm")
+_WAIT_SECONDS = 2
 
 
 def answer_cache() -> Path:
@@ -45,28 +48,40 @@ def apply_job(
     frame = frame_of(data, draft.columns)
     keep = [keys["keep"]] if isinstance(keys.get("keep"), str) else keys.get("keep")
     empty = frame.beside(np.zeros(0, np.int64), _no_answers(draft), keep)  # which checks `keep`
-    if not (table := frame.as_table()).num_rows:
+    if not len(frame):
         return empty
 
-    source = {**keys, "inputs": table}
-    if not (has_an_output := "output" in keys):
+    has_an_output = "output" in keys
+    reads_any_column = draft.reads_whole_rows or not all(step.prompt for step in draft.steps)
+    table = frame.for_the_job(None if has_an_output or reads_any_column else draft.columns)
+    source = {**keys, "inputs": {"path": "table", "table": table}}
+    if not has_an_output:
         source |= {"output": _folder_for(draft), "keep": []}
     found: list[Any] = []
-    start_run(
-        source,
-        Stopper(),
-        new_observer,
-        retry_failed=retry_failed,
-        publishes=has_an_output,
-        take_results=lambda workspace: found.append(_joined(workspace, frame, keep)),
-    )
+    for attempt in count():
+        try:
+            start_run(
+                source,
+                Stopper(),
+                new_observer,
+                retry_failed=retry_failed,
+                publishes=has_an_output,
+                take_results=lambda workspace: found.append(_joined(workspace, frame, keep)),
+            )
+            break
+        except BusyError:
+            if has_an_output:
+                raise
+        if not attempt:
+            log.warning("Waiting for another `apply` with this model to end.")
+        time.sleep(_WAIT_SECONDS)
     return found[-1]
 
 
 def _folder_for(job: Job) -> Path:
-    """One for each first prompt. Then two notebooks seldom meet, and an edit keeps what it can."""
+    """By the first model alone, so that any edit of the job keeps the answers that still hold."""
     answer_cache().mkdir(mode=0o700, parents=True, exist_ok=True)
-    return answer_cache() / digest_of(job.steps[0].keys.system, job.steps[0].keys.prompt)
+    return answer_cache() / digest_of(job.spec.models[0].source)
 
 
 def _no_answers(job: Job) -> pa.Table:
@@ -85,4 +100,8 @@ def _joined(workspace: Workspace, frame: Frame, keep: list[str] | None) -> Any:
     for name in (f"{step.name}_error" if step.name else "error" for step in job.steps):
         if errors := answers[name].drop_null():
             log.warning(f"{len(errors):,} failed, as `{name}` shows. The first: {errors[0]}")
-    return frame.beside(np.concatenate(rows), answers, keep)
+    numbers = np.concatenate(rows)
+    if len(with_no_items := np.setdiff1d(np.arange(len(frame)), numbers)):
+        order = (numbers := np.concatenate([numbers, with_no_items])).argsort(kind="stable")
+        answers, numbers = answers.take(pa.array(order, mask=order >= len(answers))), numbers[order]
+    return frame.beside(numbers, answers, keep)

@@ -22,5 +22,7 @@ def evaluate_job(
     with reading(job, wanted=Wanted(all_columns=job.spec.keep is not None)) as workspace:
         evaluation = evaluate(workspace.select_all(), gold, most_labels)
     if all(result["pending"] == result["total"] for result in evaluation["results"]):
-        raise UnusableError("No row is answered yet. Start with `batchllm run`.")
+        raise UnusableError(
+            "No row is answered for the job as it is now. Start with `batchllm run`."
+        )
     return evaluation

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from batchllm.errors import UnusableError
 from batchllm.inputs import remote
+from batchllm.inputs.finding import paths_of
 from batchllm.job.tasks import Job
 from batchllm.output.destinations import to_file, to_url
 from batchllm.output.exports import write_export, write_json_lines
@@ -84,6 +85,8 @@ def _destination(workspace: Workspace, target: str, force: bool) -> AbstractCont
 
 
 def writing(workspace: Workspace, file: Path, force: bool) -> AbstractContextManager[Path]:
-    if any(file.resolve() == each.path.resolve() for each in workspace.snapshot.files):
+    read = [each.path for each in workspace.snapshot.files]
+    read += (Path(path) for own in workspace.job.spec.own_files for path in paths_of(own))
+    if any(file.resolve() == path.resolve() for path in read):
         raise UnusableError(f"{file} is one of the job's inputs. Choose another name.")
     return to_file(file, workspace.layout, force)

@@ -2,7 +2,9 @@
 
 import datetime
 import stat
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
@@ -81,6 +83,35 @@ def test_several_answers_share_their_row_s_index_and_the_cache_can_be_cleared(ap
     assert not cache.exists()
 
 
+def test_a_row_s_prompt_depends_on_no_other_row_or_column(apply):
+    spelled = [({"a": 1}, '{"a": 1}'), ({"bb": 2}, '{"bb": 2}'), (1, "1"), (2.5, "2.5")]
+    spelled += [(np.float32(0.1), "0.1"), (pd.Period("2020-01"), "2020-01"), ("a\ud800", "a?")]
+    spelled += [(2**70, str(2**70)), ({2, 1}, "[1, 2]"), (["x", 1], '["x", 1]')]
+    values, texts = map(list, zip(*spelled, strict=True))
+    expected = [row["finished_at"] for row in apply(texts)]  # the same requests have these too
+    frame = pd.DataFrame({"text": [*values, pd.NA, pd.NaT]}, index=[0, *"abcdefghijk"])
+    frame["unused"] = pd.arrays.SparseArray([0] * 12)
+    answered = apply(frame)
+    assert answered["finished_at"][:-2].tolist() == expected
+    assert answered["error"][-2:].str.contains("text").all()
+    viewed = pa.table({"text": pa.array(texts, pa.string_view())})
+    assert apply(viewed)["finished_at"].to_pylist() == expected
+
+    items = apply(
+        pd.DataFrame({"c": [["1", "2.5"], [], ["0.1"]]}), each="c", prompt="Say {{ item }}"
+    )
+    assert items.index.tolist() == [0, 0, 1, 2]
+    assert items["finished_at"].dropna().tolist() == expected[2:5]
+    labels = apply(["a"], choices=pd.Series(["p", "q", "p"]).unique(), scores=True)
+    assert list(labels[0]["scores"]) == ["p", "q"]
+
+
+def test_two_at_once_take_turns(apply):
+    with ThreadPoolExecutor() as threads:
+        answered = list(threads.map(apply, [["first at once"], ["second at once"]]))
+    assert all(row["output"] for (row,) in answered)
+
+
 @pytest.mark.parametrize(
     ("data", "keys", "message"),
     [
@@ -89,7 +120,7 @@ def test_several_answers_share_their_row_s_index_and_the_cache_can_be_cleared(ap
         (TEXTS, {"max_token": 1}, "max_tokens"),
         (TEXTS, {"keep": "txt"}, "Did you mean 'text'"),
         ([{"txt": "a"}], {}, "'text' is not a column"),
-        (pd.DataFrame([[1, 2]], columns=["text", "text"]), {}, "Duplicate column"),
+        (pd.DataFrame([[1, 2]], columns=["text", "text"]), {}, "two columns called"),
     ],
 )
 def test_a_mistake_is_named(apply, data, keys, message):
@@ -102,6 +133,7 @@ def test_results_keep_a_frame_s_index_and_come_from_a_folder_too(project):
     job = project.spec | {"inputs": frame[2:], "output": project.output}
     batchllm.run(job, progress=False)
     assert batchllm.results(job).to_pandas()["id"].to_dict() == {2: 2, 3: 3}
+    assert batchllm.results(job | {"keep": "prompt"}).to_pandas().index.tolist() == [2, 3]
     assert batchllm.results(project.output).to_pylist() == project.rows()
 
     project.write(prompts(1, 2), "a.jsonl").write([prompts(1, 3)[0] | {"id": "x"}], "b.jsonl")

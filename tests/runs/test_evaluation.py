@@ -276,3 +276,11 @@ def test_a_codebook_s_sets_and_a_row_s_own_choices(project):
     gold = binary(([["k"], ["k", "p"], []] * 3)[:8])
     f1 = metrics.f1_score(gold, binary(project.column("set")), average="macro")
     assert sets["macro_f1"] == pytest.approx(f1)
+
+
+def test_a_spreadsheet_s_true_is_yes():
+    two, three = (
+        cells.Choices(zip(c, c, strict=True)) for c in (["Yes", "No"], ["yes", "no", "?"])
+    )
+    assert [two.meant_by(cell) for cell in ("TRUE", "0", "2")] == [["Yes"], ["No"], []]
+    assert [three.meant_by(cell) for cell in ("FALSE", "1")] == [["no"], []]

@@ -36,6 +36,10 @@ class Context:
         takeover: Takeover | None = None,
         pooling: str | None = None,
     ) -> None:
+        if model.architecture == "t5":
+            raise ModelError(
+                f"{model.path} has an encoder and a decoder. Use a decoder-only model."
+            )
         params = llama_cpp.llama_context_default_params()
         params.n_ctx = max(plan.kv_tokens, embed * (plan.batch_tokens + plan.slots))
         # With pooling, llama.cpp aborts unless the batch divides evenly among the slots.

@@ -17,7 +17,7 @@ _HEAD = {"cls.weight", "cls.output.weight"}
 
 
 def check_embedder(model: Model, pooling_type: int) -> None:
-    if pooling_type == llama_cpp.LLAMA_POOLING_TYPE_RANK:
+    if pooling_type == llama_cpp.LLAMA_POOLING_TYPE_RANK or model.second_text_offset:
         raise ModelError(f"{model.path} is a reranker. Set `task: rerank` and a `query`.")
     if pooling_type == llama_cpp.LLAMA_POOLING_TYPE_NONE:
         raise ModelError(

@@ -14,6 +14,7 @@ from batchllm.texts import as_text, is_missing, parse_json
 
 _AMOUNT = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?")  # where zeros lead, they are part of a code
 _SEPARATOR = re.compile(r"([;,|\n])")
+_YES_OR_NO = {"true": "yes", "1": "yes", "false": "no", "0": "no"}
 _MOST_PIECES = 12  # of one label that holds separators
 
 
@@ -84,8 +85,13 @@ class Choices:
     def meant_by(self, cell: Any) -> list[Any]:
         """The closest matches, as two choices may differ only in their letter case or zeros."""
         found = self._exact.get(as_text(cell).strip()) or self._loose.get(comparable(cell), [])
-        if found or (self._are_texts and isinstance(cell, str)):
+        if found:
             return found
+        if self._are_texts and isinstance(cell, str):
+            # A spreadsheet's TRUE is yes. Beside a third choice, 1 may be a code for any of them.
+            word = comparable(cell)
+            is_a_code = word.isdigit() and len(self._loose) > 2
+            return [] if is_a_code else self._loose.get(_YES_OR_NO.get(word, ""), [])
         return list(dict.fromkeys(c for spelling, c in self._spellings if is_same(spelling, cell)))
 
 
