@@ -35,7 +35,7 @@ Results and `--json` go to stdout, everything else to stderr.
 
 | variable | meaning |
 | --- | --- |
-| `BATCHLLM_CACHE` | for converted models, kernels and `apply`'s answers; default: the user's cache |
+| `BATCHLLM_CACHE` | converted models, kernels and `apply`'s answers; default: the user's cache |
 | `BATCHLLM_WIDENED_GIB` | the cap on widened copies in that folder; default 50 |
 | `HF_HOME`, `HF_TOKEN` | huggingface_hub's cache, and its token for gated models |
 | `OLLAMA_MODELS` | Ollama's store, if it is not in a usual place |

@@ -75,8 +75,10 @@ class _Pandas(Frame):
     def _rows(self, names: list[Any]) -> Any:
         index = self._data.index
         levels = [name for name in index.names if name is not None and name not in self._names]
-        columns = [index.get_level_values(name).array for name in levels]
-        columns += (self._data[name].array for name in names)
+        columns = [index.get_level_values(name) for name in levels]
+        columns += (self._data[name] for name in names)
+        # `tolist` is the quick way, but would give a float32 more digits.
+        columns = [own.array if own.dtype.kind == "f" else own.tolist() for own in columns]
         rows = zip(*columns, strict=True) if columns else [()] * len(self)
         return [dict(zip([*levels, *names], row, strict=True)) for row in rows]
 
