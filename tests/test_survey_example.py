@@ -16,7 +16,7 @@ def test_the_survey_is_coded_evaluated_and_exported(tmp_path):
     project.run()
     (figures,) = batchllm.evaluate(project.job, "Code")["results"]
     batchllm.export(project.job, tmp_path / "coded.xlsx")
-    sheet = pd.read_excel(tmp_path / "coded.xlsx", dtype=str, engine="openpyxl")
+    sheet = pd.read_excel(tmp_path / "coded.xlsx", dtype=str, engine="calamine")
     assert sheet["Respondent"][0] == "0001" and sheet["finish_reason"][12] == "skipped"
     with pytest.raises(batchllm.UnusableError, match="one of the job's inputs"):
         batchllm.export(project.job, project.folder / "codebook.md", format="csv", force=True)

@@ -55,7 +55,8 @@ class InboxFiles:
 
     def _of(self, pairs: Hashes, names: set[str]) -> Hashes:
         numbers = np.array([self._numbers[name] for name in names], np.uint64)
-        return pairs[:, np.isin(pairs[0], numbers)]
+        # The default kind overflows on 64-bit numbers in NumPy 2.0.
+        return pairs[:, np.isin(pairs[0], numbers, kind="sort")]
 
     def _note(self, batch: RowBatch, identities: Hashes) -> None:
         self._with_failures.update(batch.sources[at] for at in batch.malformed)

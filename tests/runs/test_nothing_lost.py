@@ -15,6 +15,8 @@ from tiny_models import random_model
 
 import batchllm
 
+pytestmark = pytest.mark.slow
+
 
 def flip_a_bit(path, share=0.3):
     data = bytearray(path.read_bytes())
