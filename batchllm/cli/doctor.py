@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from batchllm.errors import BatchllmError
-from batchllm.job.spec import Resources
+from batchllm.job.machine_spec import Resources
 from batchllm.layout import cache_folder
 from batchllm.models import upstream
 from batchllm.planning import machine as facts

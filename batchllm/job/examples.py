@@ -9,8 +9,9 @@ from batchllm.errors import InputError, RowError
 from batchllm.inputs.finding import find_files
 from batchllm.inputs.reading import read_batches
 from batchllm.job.example_answers import written_answer
+from batchllm.job.input_spec import InputSpec
 from batchllm.job.mistakes import Location, Mistakes
-from batchllm.job.spec import InputSpec, PromptKeys, Spec
+from batchllm.job.spec import PromptKeys, Spec
 from batchllm.job.tasks import Step, Turn
 from batchllm.job.templates import OWN_PROMPT
 from batchllm.records import Row

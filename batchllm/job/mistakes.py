@@ -7,18 +7,21 @@ from pydantic import ValidationError
 
 from batchllm.errors import SpecError, did_you_mean
 from batchllm.job import spec
+from batchllm.job.input_spec import InputSpec
+from batchllm.job.machine_spec import Resources, Slurm
+from batchllm.job.section import Section
 from batchllm.job.yaml_source import Text
 
 Location = tuple[str | int, ...]
 
-_SECTIONS: dict[str, type[spec.Section]] = {
+_SECTIONS: dict[str, type[Section]] = {
     "models": spec.ModelSpec,
     "model": spec.ModelSpec,
-    "inputs": spec.InputSpec,
-    "examples": spec.InputSpec,
+    "inputs": InputSpec,
+    "examples": InputSpec,
     "steps": spec.StepSpec,
-    "resources": spec.Resources,
-    "slurm": spec.Slurm,
+    "resources": Resources,
+    "slurm": Slurm,
     "penalties": spec.Penalties,
 }
 # What other tools call our keys.
@@ -33,7 +36,7 @@ _ELSEWHERE = {
     "schema": "json_schema",
     "labels": "choices",
     **dict.fromkeys(("enable_thinking", "think", "reasoning", "thinking_budget"), "thinking"),
-    **{key: f"resources: {{{key}: ...}}" for key in spec.Resources.model_fields},
+    **{key: f"resources: {{{key}: ...}}" for key in Resources.model_fields},
 }
 _INTERNAL = ("folder", "files", "table", "wants_text", "variable", "definitions", "read_from")
 

@@ -1,7 +1,5 @@
-"""The keys of a job file. The reference page and the JSON Schema are generated from these."""
+"""The keys that say what a job asks. The reference page and the JSON Schema come from `Spec`."""
 
-import os
-import re
 from enum import EnumType
 from functools import partial
 from pathlib import Path
@@ -9,9 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Discriminator,
     Field,
     Tag,
@@ -19,59 +15,27 @@ from pydantic import (
 )
 from pydantic.json_schema import SkipJsonSchema
 
-from batchllm.errors import InputError
 from batchllm.inputs.finding import OwnFile, pattern_of
-from batchllm.inputs.frames import as_arrow_table
-from batchllm.inputs.remote import is_url
+from batchllm.job.input_spec import InputSpec
+from batchllm.job.machine_spec import Resources, Slurm
+from batchllm.job.section import Section
 from batchllm.job.values import (
-    Count,
     FilePath,
     Many,
     NonEmpty,
     TemplateText,
     as_typed,
-    folder_of,
     inline_or_file,
-    known_encoding,
     model_source,
     named_file,
     says_something,
     schema_or_file,
-    size_in_bytes,
     switch_or_budget,
 )
-from batchllm.job.yaml_source import Text, as_json
-from batchllm.sizing import MAX_SLOTS
+from batchllm.job.yaml_source import as_json
 from batchllm.task_kinds import TASK_KINDS, TaskKind, TaskName
 
 TEMPLATE_KEYS = ("system", "prompt", "query")
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid",
-        coerce_numbers_to_str=True,
-        allow_inf_nan=False,
-        use_attribute_docstrings=True,
-        defer_build=True,
-    )
-
-    @model_validator(mode="before")
-    @classmethod
-    def _expand(cls, value: Any) -> Any:
-        if not isinstance(value, dict):
-            value = cls.from_short_form(value)
-        if not isinstance(value, dict):
-            return value
-        return {
-            key: item
-            for key, item in value.items()
-            if item is not None and not (isinstance(item, Text) and item.is_null)
-        }
-
-    @classmethod
-    def from_short_form(cls, value: Any) -> Any:
-        return value
 
 
 class Penalties(Section):
@@ -127,60 +91,6 @@ class ModelSpec(SamplingKeys):
     @classmethod
     def from_short_form(cls, value: Any) -> Any:
         return {"source": value} if isinstance(value, str | Path) else value
-
-
-class InputSpec(Section):
-    path: NonEmpty
-    """A file, a glob such as `data/**/*.jsonl`, or a folder. It may be local or a URL."""
-    format: (
-        Literal["jsonl", "json", "csv", "tsv", "parquet", "xlsx", "text", "documents"] | None
-    ) = None
-    """Default: by the file's extension. `documents` makes each file one row."""
-    encoding: Annotated[str, AfterValidator(known_encoding)] = "utf-8"
-    """For text with no byte order mark."""
-    delimiter: (
-        Annotated[
-            str,
-            BeforeValidator(lambda value: "\t" if value in ("\\t", "tab") else value),
-            Field(pattern=r'^[^"\r\n]$'),
-        ]
-        | None
-    ) = None
-    """One character. Default: the comma, semicolon, tab or bar that the header uses."""
-    sheet: str | None = None
-    """A worksheet's name. Default: the only one with the job's columns."""
-    folder: SkipJsonSchema[str]  # where a relative `path` starts
-    files: SkipJsonSchema[list[str] | None] = None  # what it matched when the job was frozen
-    table: SkipJsonSchema[Any] = None  # given through the Python API
-    wants_text: SkipJsonSchema[bool] = False  # the job reads `text`, so a .txt file is a document
-    variable: SkipJsonSchema[str | None] = None  # holds a frozen job's URL, with its credentials
-
-    @property
-    def url(self) -> str | None:
-        if self.variable and self.variable not in os.environ:
-            raise InputError(
-                f"The credentials for {self.path} are in {self.variable}, which did not reach this "
-                "task. Let Slurm export the environment, or put the login in ~/.netrc."
-            )
-        path = os.environ[self.variable] if self.variable else self.path
-        return path if is_url(path) else None
-
-    @classmethod
-    def from_short_form(cls, value: Any) -> Any:
-        if isinstance(value, str | Path):
-            return {"path": value}
-        is_table = hasattr(value, "columns") or hasattr(value, "__arrow_c_stream__")
-        return {"path": "table", "table": as_arrow_table(value)} if is_table else value
-
-    @model_validator(mode="before")
-    @classmethod
-    def _locate(cls, value: Any) -> Any:
-        value = value if isinstance(value, dict) else cls.from_short_form(value)
-        if not isinstance(value, dict):
-            return value
-        path = value.get("path")
-        plain = {"path": str(path)} if isinstance(path, Path) else {}
-        return {"folder": str(folder_of(path)), **value, **plain}
 
 
 def _rows_or_file(value: Any) -> Any:
@@ -294,67 +204,6 @@ class StepSpec(PromptKeys):
     """The step's column, and the variable by which later steps read its answer."""
     model: ModelSpec | None = None
     """This step's own model: a name from `models`, a source, or a whole entry."""
-
-
-class Resources(Section):
-    device: Literal["auto", "cpu", "gpu"] = "auto"
-    """`auto` takes the GPUs if there are any."""
-    gpus: int | None = Field(default=None, ge=1)
-    """Use at most this many of the visible GPUs."""
-    workers: int | None = Field(default=None, ge=1, le=1024)
-    """Worker processes."""
-    threads: int | None = Field(default=None, ge=1, le=512)
-    """Threads for each worker. Without `workers`, there is then one worker on a CPU."""
-    slots: int | None = Field(default=None, ge=1, le=MAX_SLOTS)
-    """Concurrent sequences for each worker. A GPU worker may have two sets of them."""
-    memory: Annotated[int, BeforeValidator(size_in_bytes), Field(ge=1 << 20)] | None = None
-    """The most RAM to use, such as `32G`."""
-    kv_type: Annotated[
-        Literal["f16", "bf16", "f32", "q8_0", "q4_0"], BeforeValidator(lambda v: str(v).lower())
-    ] = "f16"
-    """The KV cache's number format. `q8_0` halves its size at a small cost in accuracy."""
-    weights: Literal["auto", "file"] = "auto"
-    """`auto` widens the weights to a GPU's fastest format when the job repays it."""
-    kernels: Literal["auto", "ggml"] = "auto"
-    """`auto` gives a CPU our faster arithmetic when the job repays it; `ggml` never does."""
-
-
-class Slurm(Section):
-    partition: str | None = None
-    """`--partition`"""
-    account: str | None = None
-    """`--account`"""
-    qos: str | None = None
-    """`--qos`"""
-    time: str = Field(default="04:00:00", pattern=r"^(\d+-)?\d+(:\d+){0,2}$")
-    """The limit of one attempt, in one of Slurm's formats. The job requeues until it is done."""
-    cpus: Count | None = None
-    """CPUs for each task."""
-    memory: Annotated[int, BeforeValidator(size_in_bytes), Field(ge=1 << 20)] | None = None
-    """RAM for each task, such as `32G`."""
-    gpus: str | None = Field(default=None, pattern=r"^([\w.-]+:)?\d+$")
-    """GPUs for each task: a count, or `TYPE:COUNT`."""
-    shards: Count = 1
-    """Tasks of the job array."""
-    max_running: Count | None = None
-    """How many tasks may run at once."""
-    max_requeues: int = Field(default=20, ge=0)
-    """How often one task may requeue itself."""
-    setup: Many[str] = []
-    """Shell lines to run first, such as `module load cuda`."""
-    image: FilePath | None = None
-    """An Apptainer image that has batchllm installed."""
-    options: dict[Annotated[str, Field(pattern=r"^(--)?[a-z][a-z0-9_-]*$")], str | bool] = {}
-    """Any other sbatch options, such as `{constraint: a100, exclusive: true}`."""
-
-    @model_validator(mode="after")
-    def _keep_what_the_job_needs(self) -> Self:
-        given = {name.removeprefix("--"): str(value) for name, value in self.options.items()}
-        if "array" in given:
-            raise ValueError("`options` cannot set `array`. Use `shards` and `max_running`")
-        if self.gpus and re.search(r"(^|,)gpu\b", given.get("gres", "")):
-            raise ValueError("both `gpus` and `options.gres` ask for GPUs. Keep `gpus`")
-        return self
 
 
 class Spec(PromptKeys):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from batchllm.errors import SpecError
 from batchllm.inputs.finding import find_files
-from batchllm.job.spec import Slurm
+from batchllm.job.machine_spec import Slurm
 from batchllm.job.tasks import Job
 from batchllm.launch.command import batchllm_command
 from batchllm.launch.task import task_function

@@ -7,7 +7,7 @@ from datetime import datetime
 from pathlib import Path
 
 from batchllm.errors import ModelError
-from batchllm.job.spec import Resources
+from batchllm.job.machine_spec import Resources
 from batchllm.job.tasks import Task
 from batchllm.models import widened
 from batchllm.pipeline.identity import FileWatch, write_as

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from batchllm import ResourceError
-from batchllm.job.spec import Resources
+from batchllm.job.machine_spec import Resources
 from batchllm.planning import footprint
 from batchllm.planning.cpu import Cpu
 from batchllm.planning.lending import with_lent_cores
