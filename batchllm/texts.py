@@ -1,6 +1,7 @@
 """A value as text, alike in prompts, columns, exports and on the screen; and back."""
 
 import json
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,16 @@ def as_text(value: Any, scalar: Callable[[Any], str] = str) -> str:
     if isinstance(value, dict | list | bool | None):
         return json.dumps(value, ensure_ascii=False, default=scalar)
     return value if isinstance(value, str) else scalar(value)
+
+
+def well_formed(text: str) -> str:
+    """A JSON escape or a Python string may hold half of a character, which UTF-8 cannot."""
+    return text.encode(errors="replace").decode()
+
+
+def path_as_text(path: str) -> str:
+    """A file's name may have bytes that are no text."""
+    return os.fsencode(path).decode(errors="backslashreplace")
 
 
 def is_missing(value: Any) -> bool:

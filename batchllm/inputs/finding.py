@@ -16,6 +16,7 @@ from batchllm.inputs.documents.formats import SUFFIXES
 from batchllm.inputs.files import InputFile, InputOptions
 from batchllm.inputs.remote_objects import RemoteObject
 from batchllm.layout import OutputLayout
+from batchllm.texts import path_as_text
 
 
 class OwnFile(NamedTuple):
@@ -102,7 +103,7 @@ class _Finder:
         for path, kind in kinds.items():
             folder, base = os.path.split(path)
             name = os.path.normpath(f"{relative(folder)}/{base}") if is_relative else str(path)
-            name = os.fsencode(name).decode(errors="backslashreplace")
+            name = path_as_text(name)
             yield self._described(path, name, kind, entry, pattern if is_a_folder else None, start)
 
     def _is_an_input(self, path: Path, entry: InputOptions, pattern: Path) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 from batchllm.inputs.files import InputFile
 from batchllm.inputs.json_rows import MAX_NESTING
 from batchllm.inputs.text import Malformed, Record
+from batchllm.texts import well_formed
 
 _PLAIN = int | float | bytes | Decimal | datetime.date | datetime.time | datetime.timedelta | None
 _MISSING_IN_PANDAS = ("NAType", "NaTType")
@@ -41,13 +42,9 @@ def _plain(value: Any, depth: int) -> Any:
     if isinstance(value, _PLAIN):
         return value
     if isinstance(value, Mapping):
-        return {_text(name): _plain(field, depth + 1) for name, field in value.items()}
+        return {well_formed(str(name)): _plain(field, depth + 1) for name, field in value.items()}
     if isinstance(value, list | tuple | np.ndarray):
         return [_plain(item, depth + 1) for item in value]
     if isinstance(value, set | frozenset):  # whose order differs from process to process
         return [_plain(item, depth + 1) for item in sorted(value, key=str)]
-    return _text(value)
-
-
-def _text(value: object) -> str:
-    return str(value).encode(errors="replace").decode()  # it may hold half a character
+    return well_formed(str(value))

@@ -184,8 +184,6 @@ def version_of(url: str) -> str | None:
 
 def upload(local: Path, url: str) -> None:
     """A store shows an object only once it is whole."""
-    if is_http(url):
-        raise InputError(f"Cannot write to {shown(url)}. Name an s3://, gs:// or hf:// URL.")
     put = _commit if url.startswith("hf:") else lambda store, *paths: store.put_file(*paths)
     call(url, "write", lambda store: put(store, str(local), url))
 

@@ -6,7 +6,7 @@ from batchllm.errors import RowError
 from batchllm.job.jinja import expression_for
 from batchllm.job.templates import Template
 from batchllm.records import Row
-from batchllm.texts import as_text, is_missing, parse_json
+from batchllm.texts import as_text, is_missing, parse_json, well_formed
 
 Choices = dict[str, str]  # each label's definition, which may be empty
 _ONE = "Answer with one of these labels:"
@@ -68,5 +68,4 @@ class ChoicesFrom(Template):
 
 
 def _text(value: Any) -> str:
-    """A JSON escape may be half of a character."""
-    return "" if is_missing(value) else as_text(value).strip().encode(errors="replace").decode()
+    return "" if is_missing(value) else well_formed(as_text(value).strip())

@@ -11,6 +11,7 @@ from batchllm.errors import RowError
 from batchllm.job.jinja import JINJA, bare_expression, parse
 from batchllm.job.templates import Parsed, column_of_row
 from batchllm.records import Row
+from batchllm.texts import well_formed
 
 MAX_ITEMS = 100_000  # of one row
 ITEM_VARIABLES = ("item", "item_index")
@@ -64,7 +65,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {_plain(key): _plain(field) for key, field in value.items()}
     if isinstance(value, str):
-        return value.encode(errors="replace").decode()  # a JSON escape may be half of a character
+        return well_formed(value)
     return None if isinstance(value, Undefined) else value
 
 

@@ -4,7 +4,6 @@ import os
 import pickle
 import signal
 import subprocess
-import sys
 import threading
 from collections.abc import Mapping
 from contextlib import suppress
@@ -12,11 +11,10 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, BinaryIO, Self
 
-import batchllm
 from batchllm.errors import BatchllmError, ResourceError
+from batchllm.interpreter import python_command
 from batchllm.workers.protocol import Call, Environment, Exited, LogTo, Raised
 
-_START = "from batchllm.workers.child_main import main; main()"
 _MAX_LOG_BYTES = 4 << 20
 _ILLEGAL_INSTRUCTION = (-signal.SIGILL, 0xC000001D)
 NO_GPUS = {"CUDA_VISIBLE_DEVICES": ""}
@@ -56,11 +54,9 @@ class Child:
         self.events: SimpleQueue[tuple[Child, Any]] = events or SimpleQueue()
         self._outbox: SimpleQueue[Any] = SimpleQueue()
         inherited = {name: v for name, v in os.environ.items() if name not in _OPENMP_PLACEMENT}
-        root = str(Path(batchllm.__file__).parents[1])
-        start = f"import sys; sys.path.append({root!r}); {_START}"
         with self._open_log(log) if log else open(os.devnull, "wb") as file:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-c", start],
+                python_command("batchllm.workers.child_main"),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=file,

@@ -4,17 +4,14 @@ import json
 import os
 import signal
 import subprocess
-import sys
 import threading
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from batchllm.errors import ResourceError
 from batchllm.inputs.documents.limits import Limits
+from batchllm.interpreter import python_command
 
-_ROOT = str(Path(__file__).parents[3])
-_START = f"import sys; sys.path.append({_ROOT!r}); from {__package__}.child import main; main()"
 # Each has one core, and threads' stacks would count as its memory.
 _ONE_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "RAYON_NUM_THREADS"), "1")
 _CRASHED = "it crashes the library that reads it. Save or print it anew"
@@ -63,7 +60,7 @@ class Pool:
             if self._idle and not is_fresh:
                 return self._idle.pop()
             child = subprocess.Popen(
-                [sys.executable, "-P", "-c", _START, json.dumps(self._limits)],
+                [*python_command(f"{__package__}.child"), json.dumps(self._limits)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,  # libraries quote the files there

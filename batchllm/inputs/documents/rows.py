@@ -19,6 +19,7 @@ from batchllm.inputs.files import InputFile
 from batchllm.inputs.folders import COMPRESSION, suffix_of
 from batchllm.inputs.text import Malformed, Record, read_whole
 from batchllm.records import Row
+from batchllm.texts import path_as_text
 
 Entry = dict[str, Any]  # `text` and `pages`, or a `problem`
 LIMITS = Limits()
@@ -76,8 +77,7 @@ class Documents:
 
     def read(self, file: InputFile, wanted: list[str]) -> Iterator[Record]:
         entry = self._entry(file) if has_a_stored_text(file) else _plain(file)
-        path = os.fsencode(os.path.relpath(file.path, file.folder))
-        row: Row = {"path": path.decode(errors="backslashreplace")}
+        row: Row = {"path": path_as_text(os.path.relpath(file.path, file.folder))}
         row |= {name: entry.get(name) for name in _columns(file)[1:]}
         cause, problem = "unreadable document", entry.get("problem")
         is_shown = row.get("pages") and self._needs.images_of_pages

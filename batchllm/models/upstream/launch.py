@@ -1,12 +1,12 @@
 """Start llama.cpp's converter on a folder that holds a model's data and none of its code."""
 
 import re
-import sys
 from pathlib import Path
 
 from gguf.utility import SafetensorsLocal
 
 from batchllm.errors import ModelError
+from batchllm.interpreter import python_command
 from batchllm.models.cache import Note, scratch_folder
 from batchllm.models.originals import Original, read_json
 from batchllm.models.upstream.process import run_logged
@@ -38,9 +38,7 @@ def convert(
             options.append("--mmproj")
         else:
             options.append("--sentence-transformers-dense-modules")
-        root = str(Path(__file__).parents[3])
-        start = f"import sys; sys.path.append({root!r}); import batchllm.models.upstream.child as c"
-        command = [sys.executable, "-P", "-c", f"{start}; c.main()", str(source / script)]
+        command = [*python_command(f"{__package__}.child"), str(source / script)]
         if failure := run_logged([*command, *options, str(staged)], log, _ENVIRONMENT):
             raise ModelError(f"Cannot convert {original}: {failure}")
         output.replace(target)

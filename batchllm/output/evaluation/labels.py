@@ -15,7 +15,7 @@ from batchllm.output.evaluation.cells import (
     unpacked,
 )
 from batchllm.output.evaluation.targets import Target
-from batchllm.texts import as_text, parse_json
+from batchllm.texts import as_text, parse_json, well_formed
 
 _LONGEST_NAME = 200
 _REMEMBERED = 1 << 14
@@ -53,7 +53,7 @@ class Labels:
         if number == len(self.names):
             is_whole = isinstance(value, float) and value.is_integer()
             name = as_text(int(value) if is_whole else value).strip()[:_LONGEST_NAME]
-            self.names.append(name.encode(errors="replace").decode())  # JSON may hold half a pair
+            self.names.append(well_formed(name))
         return number
 
     def _read_choices(self, cell: str | None) -> Choices:
